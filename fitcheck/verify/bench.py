@@ -27,6 +27,7 @@ class Bench:
     flags: tuple[str, ...]
     kind: CardKind = "discrete"
     _loads: dict[tuple[str, ...], Inspection] = field(default_factory=dict, repr=False)
+    _fits: dict[tuple[Cards, str], Fit] = field(default_factory=dict, repr=False)
     _upstream: dict[Cards, Fit] = field(default_factory=dict, repr=False)
 
     @property
@@ -47,8 +48,10 @@ class Bench:
         return (Card(max(1, target_bytes + margin_bytes), kind=self.kind),)
 
     def fit(self, cards: Cards, order: str) -> Fit:
-        self.engine.use_cards(cards)
-        return self.engine.fit([*self.args, "--fit-order", order])
+        if (cards, order) not in self._fits:
+            self.engine.use_cards(cards)
+            self._fits[cards, order] = self.engine.fit([*self.args, "--fit-order", order])
+        return self._fits[cards, order]
 
     def upstream_fit(self, cards: Cards) -> Fit:
         if cards not in self._upstream:

@@ -27,6 +27,10 @@ class Evidence:
     def upstream(self) -> Fit:
         return self.bench.upstream_fit(self.cards)
 
+    @cached_property
+    def upstream_loaded(self) -> Inspection:
+        return self.bench.load_on(self.cards, self.bench.placement_of(self.upstream))
+
     @property
     def target_bytes(self) -> int:
         return self.loaded.cards[0].free_bytes - self.loaded.cards[0].margin_bytes
@@ -46,7 +50,19 @@ class Evidence:
         if self.upstream.gpu_layers < 0:  # its context step came first, and saw no more to do
             return False
         has_kv = any(t.role == "kv" for t in caches)
-        return self.order != "auto" or (has_kv and bench.kind == "discrete")
+        if self.order == "auto" and not (has_kv and bench.kind == "discrete"):
+            return False
+        return not (self.fit.flags == self.upstream.flags and self._is_a_trade())
+
+    def _is_a_trade(self) -> bool:
+        """Whether -ngl alone keeps more layers than the ladder can, by losing flash attention."""
+        steps = self.ladder.steps_below(LAYERS)
+        for dropped in range(self.ladder.n_layers + 2):
+            if self.would_fit(steps, dropped) or self.would_fit([], dropped):
+                return False
+            if self.ladder.used_bytes([], dropped) <= self.target_bytes:
+                return True
+        return False
 
     @property
     def dropped(self) -> int:
@@ -78,4 +94,5 @@ class Evidence:
         return LAYERS if self.dropped else max((step.stage for step in self.taken), default=0)
 
     def would_fit(self, steps: list[Step], dropped: int) -> bool:
-        return self.ladder.used_bytes(steps, dropped) <= self.target_bytes
+        is_small_enough = self.ladder.used_bytes(steps, dropped) <= self.target_bytes
+        return is_small_enough and self.ladder.keeps_flash_attention(steps, dropped)

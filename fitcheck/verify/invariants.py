@@ -4,12 +4,11 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from fitcheck.engine import HOST
+from fitcheck.engine import HOST, Inspection
 from fitcheck.verify.evidence import Evidence
 from fitcheck.verify.orders import LAYERS, OUTPUT
 from fitcheck.verify.shells import altering_shells
 
-MAX_TEST_LOADS = 12
 _CACHES = ("kv", "state")
 _PADDING_BYTES = 1024  # the most that a card adds to one tensor
 _OFFLOADED_BATCH = 32  # from here on the card fetches the CPU's weights, by design
@@ -38,7 +37,7 @@ def fits(e: Evidence) -> Iterator[str]:
     missing = f"{-e.loaded.cards[0].room_bytes:,} bytes over the target"
     if e.would_fit([], e.ladder.n_layers + 1):
         yield f"{missing}, though -ngl 0 fits"
-    elif e.bench.load_on(e.cards, e.upstream.flags).fits:
+    elif e.upstream_loaded.fits:
         yield f"{missing}, though upstream's -ngl {e.upstream.gpu_layers} fits"
     elif e.fit.gpu_layers != 0 or e.fit.overrides:
         yield f"{missing}, and not at plain -ngl 0"
@@ -49,9 +48,10 @@ def order(e: Evidence) -> Iterator[str]:
     if strays := e.moved - {name for step in e.taken for name in step.names}:
         yield f"{min(strays)} moved, which is no whole step of the order"
     # The stage in which the search ends may save little. The output never may.
-    last = OUTPUT + 1 if e.stage == OUTPUT else e.stage
-    final = [s for s in e.ladder.steps if s.stage == last or s.stage < last < OUTPUT]
-    expected = e.ladder.steps_below(last) + ([] if e.stage == OUTPUT else final)
+    if e.stage == OUTPUT:
+        expected = e.ladder.steps_below(OUTPUT + 1)
+    else:
+        expected = e.ladder.steps_below(e.stage) + [s for s in e.ladder.steps if s.stage == e.stage]
     if useless := [step for step in e.taken if step not in expected]:
         yield f"{useless[0].names[0]} moved, though its stage saves under half of its bytes"
         return
@@ -124,13 +124,29 @@ def flags(e: Evidence) -> Iterator[str]:
         yield f"the pattern and the load disagree on {min(unequal)}"
 
 
+def stock(e: Evidence) -> Iterator[str]:
+    """Beside upstream's own result, no more KV cache is on the CPU and flash attention is kept."""
+
+    def cpu_kv_bytes(loaded: Inspection) -> int:
+        return sum(t.size_bytes for t in loaded.tensors if t.role == "kv" and t.device == HOST)
+
+    theirs = f"upstream's -ngl {e.upstream.gpu_layers}"
+    more_bytes = cpu_kv_bytes(e.loaded) - cpu_kv_bytes(e.upstream_loaded)
+    if more_bytes > 0 and e.upstream_loaded.fits:
+        yield f"the CPU holds {more_bytes:,} bytes of KV cache more than under {theirs}"
+    if e.upstream_loaded.flash_attention and not e.loaded.flash_attention:
+        yield f"flash attention is lost, which {theirs} keeps"
+
+
 def effort(e: Evidence) -> Iterator[str]:
-    """The search is bounded. Stock's own steps load more for a draft or to find a context."""
-    e.bench.engine.use_cards(e.cards)
-    if e.fit.test_loads > MAX_TEST_LOADS:
-        before = e.bench.engine.fit([*e.bench.args, "-ngl", "all"], upstream=True).test_loads
-        if e.fit.test_loads - (before - 1) > MAX_TEST_LOADS:
-            yield f"{e.fit.test_loads} test loads are past the limit of {MAX_TEST_LOADS}"
+    """The search loads no more placements than its paths hold, beside stock's own first steps."""
+    # The stages and two refills; then the layers, with the steps and without.
+    limit = 3 * len(e.ladder.steps) + 2 * (e.ladder.n_layers + 1)
+    if e.fit.test_loads > limit:
+        e.bench.engine.use_cards(e.cards)
+        limit += e.bench.engine.fit([*e.bench.args, "-ngl", "all"], upstream=True).test_loads
+    if e.fit.test_loads > limit:
+        yield f"{e.fit.test_loads} test loads are past the limit of {limit}"
 
 
 def context(e: Evidence) -> Iterator[str]:
@@ -160,6 +176,7 @@ ON_THE_LADDER: list[Invariant] = [
     cache,
     graph,
     flags,
+    stock,
     effort,
     context,
 ]

@@ -88,18 +88,17 @@ class Ladder:
         return matrices
 
     def steps_below(self, stage: int) -> list[Step]:
-        """The steps that come before `stage`, without the stages that save too little.
+        """The steps that come before `stage`, without the stages that are to be skipped.
 
-        A stage saves too little if a test load finds under half of its bytes freed.
-        Stages 1 and 2 are weighed together.
+        Test loads judge each stage alone: it must keep flash attention and free half of its bytes.
         """
         taken: list[Step] = []
-        for stages in ((FFN, REST), (OUTPUT,), (MTP,)):
-            steps = [step for step in self.steps if step.stage in stages]
-            if steps and max(stages) < stage:
-                saved_bytes = self.used_bytes(taken) - self.used_bytes(taken + steps)
-                if 2 * saved_bytes >= sum(step.size_bytes for step in steps):
-                    taken += steps
+        for earlier in range(FFN, stage):
+            steps = [step for step in self.steps if step.stage == earlier]
+            saved_bytes = self.used_bytes(taken) - self.used_bytes(taken + steps)
+            saves = 2 * saved_bytes >= sum(step.size_bytes for step in steps)
+            if saves and self.keeps_flash_attention(taken + steps):
+                taken += steps
         return taken
 
     def flags(self, steps: Iterable[Step], dropped: int = 0) -> list[str]:
@@ -123,6 +122,10 @@ class Ladder:
             return self.bench.load(self.flags(steps, dropped)).cards[0].total_bytes
         except BadInputError:
             return math.inf
+
+    def keeps_flash_attention(self, steps: Iterable[Step], dropped: int = 0) -> bool:
+        loaded = self.bench.load(self.flags(steps, dropped))
+        return loaded.flash_attention or not self.whole.flash_attention
 
 
 def _size_bytes(tensors: list[Tensor]) -> int:

@@ -10,6 +10,7 @@ from fitcheck.verify.orders import STAGES
 from fitcheck.verify.shells import installed_shells
 
 FORMAT = 1
+_MAX_DIFFERENT_SHARE = 0.01
 
 
 class Finding(Struct, frozen=True):
@@ -52,7 +53,14 @@ class Note(Struct, frozen=True):
     bad_files: list[str] = []
 
 
-Outcome = Cell | RealLoad | Note
+class Comparison(Struct, frozen=True):
+    """One fit beside the best of all placements."""
+
+    suite: str
+    difference: Finding | None = None
+
+
+Outcome = Cell | RealLoad | Note | Comparison
 
 
 class Effort(Struct, frozen=True):
@@ -73,6 +81,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     shells: list[str]
     test_loads: Effort | None  # over the fits of fits_by_stage
     upstream_test_loads: Effort | None  # for the same budgets
+    compared: int = 0  # fits held against an exhaustive search
+    differences: list[Finding] = []  # those that it betters
     violations: list[Finding]
     stock_faults: list[Finding]
     bad_files: list[str]
@@ -83,7 +93,13 @@ def verdict_of(outcomes: list[Outcome]) -> Verdict:
     cells = [outcome for outcome in outcomes if isinstance(outcome, Cell)]
     real_loads = [outcome for outcome in outcomes if isinstance(outcome, RealLoad)]
     climbs = [cell for cell in cells if cell.stage and cell.fits and cell.order in ("auto", "ffn")]
-    stock_faults = [finding for outcome in outcomes for finding in outcome.stock_faults]
+    judged = [outcome for outcome in outcomes if not isinstance(outcome, Comparison)]
+    violations = [finding for outcome in judged for finding in outcome.violations]
+    stock_faults = [finding for outcome in judged for finding in outcome.stock_faults]
+    comparisons = [outcome for outcome in outcomes if isinstance(outcome, Comparison)]
+    differences = [each.difference for each in comparisons if each.difference]
+    if len(differences) > _MAX_DIFFERENT_SHARE * len(comparisons):
+        violations += differences
     return Verdict(
         fits=len(cells),
         fits_by_suite=dict(Counter(cell.suite for cell in cells)),
@@ -93,7 +109,9 @@ def verdict_of(outcomes: list[Outcome]) -> Verdict:
         shells=installed_shells(),
         test_loads=_effort([cell.test_loads for cell in climbs]),
         upstream_test_loads=_effort([cell.upstream_test_loads for cell in climbs]),
-        violations=[finding for outcome in outcomes for finding in outcome.violations],
+        compared=len(comparisons),
+        differences=differences,
+        violations=violations,
         stock_faults=list(dict.fromkeys(stock_faults)),  # the orders share upstream's result
         bad_files=[line for note in outcomes if isinstance(note, Note) for line in note.bad_files],
         matrix=[cell for cell in cells if cell.suite == "matrix"],

@@ -49,14 +49,27 @@ def with_layers(spec: Spec, n_layers: int) -> Spec:
     )
 
 
+def renamed(spec: Spec, architecture: str) -> Spec:
+    keys = {k.replace(spec.architecture, architecture): v for k, v in spec.metadata.items()}
+    return replace(spec, architecture=architecture, metadata=keys)
+
+
+def looped(spec: Spec) -> Spec:
+    """A model of the llama architecture as one that runs its blocks twice."""
+    metadata = spec.metadata | {"llama.num_loops": Value("u32", 2)}
+    return renamed(replace(spec, name=f"{spec.name}-looped", metadata=metadata), "nanbeige")
+
+
 def cut_model(name: str, n_layers: int, *, vocabulary: bool = False) -> Path:
     return skeleton(with_layers(builtin_spec(name), n_layers), vocabulary=vocabulary)
 
 
-def generated_spec(seed: int, *, mtp: bool = False) -> Spec:
+def generated_spec(seed: int, *, mtp: bool = False, tiny: bool = False) -> Spec:
+    """A `tiny` model has so few layers that all of its placements can be tried."""
     rng = random.Random(seed)
     family = builtin_spec(MTP_FAMILY if mtp else rng.choice(_FAMILIES))
-    spec = with_layers(family, rng.choice((4, 8)) if mtp else rng.randint(3, 12))
+    depths = ((4,), range(2, 5)) if tiny else ((4, 8), range(3, 13))
+    spec = with_layers(family, rng.choice(depths[0] if mtp else depths[1]))
     ffn_width, vocab_size = _BLOCK * rng.randint(3, 60), _BLOCK * rng.randint(2, 400)
     types = rng.sample(_TYPES, rng.randint(1, 4))
 
@@ -70,10 +83,11 @@ def generated_spec(seed: int, *, mtp: bool = False) -> Spec:
         return TensorGroup(tensor.name, shape, rng.choice(types) if is_quantized else tensor.type)
 
     width = {f"{spec.architecture}.feed_forward_length": Value("u32", ffn_width)}
-    return replace(
+    spec = replace(
         spec,
         name=f"{spec.architecture}-seed-{seed}",
         vocab_size=vocab_size,
         metadata=spec.metadata | width,
         tensors=[varied(tensor) for tensor in spec.each_tensor()],
     )
+    return looped(spec) if spec.architecture == "llama" and rng.random() < 0.5 else spec

@@ -6,6 +6,7 @@ from functools import partial
 from fitcheck.errors import BadInputError
 from fitcheck.verify import options, sleep, unchanged
 from fitcheck.verify.architectures import check_architecture, tiny_models
+from fitcheck.verify.exhaustive import check_tiny_seed
 from fitcheck.verify.generated import check_seed
 from fitcheck.verify.matrix import matrix_jobs
 from fitcheck.verify.pool import Job, OnProgress, run_jobs
@@ -13,6 +14,7 @@ from fitcheck.verify.results import Verdict, verdict_of
 from fitcheck.verify.shapes import MTP_FAMILY
 
 N_SEEDS = 105
+TINY_SEEDS = range(1000, 1230)
 
 
 def _unchanged_jobs() -> list[Job]:
@@ -42,6 +44,7 @@ SUITES: dict[str, Callable[[], list[Job]]] = {
     "options": _option_jobs,
     "sleep": lambda: [partial(sleep.check_sleep, *case) for case in sleep.CASES],
     "generated": lambda: [partial(check_seed, seed) for seed in range(N_SEEDS)],
+    "exhaustive": lambda: [partial(check_tiny_seed, seed) for seed in TINY_SEEDS],
 }
 
 

@@ -18,7 +18,6 @@ from fitcheck.models.spec import Value
 from fitcheck.models.writer import write_skeleton
 from fitcheck.units import GIB, KIB
 from fitcheck.verify.architectures import tiny_models
-from fitcheck.verify.invariants import MAX_TEST_LOADS
 from fitcheck.verify.shapes import cut_model, with_layers
 from fitcheck.verify.split import split_model
 
@@ -201,7 +200,7 @@ def test_ten_times_the_usual_layers(engine):
     engine.use_cards([Card(120 * GIB)])
     fit = engine.fit(["-m", str(cut_model("qwen3-14b-q4_k_m", 480)), "-c", "32768"])
     assert (fit.gpu_layers, len(fit.overrides)) == (481, 1)
-    assert fit.test_loads <= MAX_TEST_LOADS
+    assert fit.test_loads <= 12
 
 
 def test_a_second_error_is_as_clear_as_the_first(engine):

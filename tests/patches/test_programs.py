@@ -3,6 +3,8 @@
 import json
 import shlex
 
+import pytest
+
 from fitcheck import Card
 from fitcheck.units import MIB
 from fitcheck.verify.shapes import MTP_FAMILY, cut_model
@@ -28,3 +30,19 @@ def test_fit_params_counts_the_mtp_context_and_takes_an_order(cli, engine):
 
     assert shlex.split(done.stdout) == with_mtp.flags != without.flags
     assert "ffn_down|ffn_gate|ffn_up" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "rows"),
+    [
+        (MTP_FAMILY, MTP, ["SIM0", "Host", "SIM0:draft", "Host:draft"]),
+        ("tinyllama-1.1b-q4_k_m", MTP, ["SIM0", "Host"]),
+        ("tinyllama-1.1b-q4_k_m", ["-md", "missing.gguf"], ["SIM0", "Host"]),
+    ],
+)
+def test_fit_print_has_rows_for_a_draft_that_loads_and_warns_of_any_other(cli, model, draft, rows):
+    args = ["-m", cut_model(model, 4), "-c", "4096", "-fitp", "on", *draft]
+    done = cli("exec", "--vram", "8GB", "llama-fit-params", *args)
+    assert done.returncode == 0
+    assert [line.split()[0] for line in done.stdout.splitlines()] == rows
+    assert ("printing without it" in done.stderr) == (len(rows) == 2)

@@ -24,7 +24,7 @@ from fitcheck.verify.evidence import Evidence
 from fitcheck.verify.invariants import stock_faults, violations
 from fitcheck.verify.judge import judge
 from fitcheck.verify.orders import Ladder
-from fitcheck.verify.shapes import cut_model, with_layers
+from fitcheck.verify.shapes import cut_model, looped, renamed, with_layers
 
 LLAMA = "llama-3.1-8b-q4_k_m"
 QWEN = "qwen3.8-27b-q4_k_m"
@@ -55,11 +55,6 @@ def fit_in(bench, stage, order="auto", fraction=0.5):
 
 def parts(evidence):
     return {name.split(".", 2)[-1].removesuffix(".weight") for name in evidence.moved}
-
-
-def renamed(spec, architecture):
-    keys = {k.replace(spec.architecture, architecture): v for k, v in spec.metadata.items()}
-    return replace(spec, architecture=architecture, metadata=keys)
 
 
 def used_bytes(bench, *placement):
@@ -120,9 +115,7 @@ def test_flash_attention_flips_with_ngl(bench, target_mib):
 
 @pytest.mark.parametrize("fraction", [0.2, 0.5, 0.9])
 def test_a_block_that_runs_twice(bench, fraction):
-    spec = with_layers(builtin_spec("tinyllama-1.1b-q4_k_m"), 8)
-    spec = replace(spec, metadata=spec.metadata | {"llama.num_loops": Value("u32", 2)})
-    b = bench(skeleton(renamed(spec, "nanbeige")))
+    b = bench(skeleton(looped(with_layers(builtin_spec("tinyllama-1.1b-q4_k_m"), 8))))
     assert used_bytes(b, "-ot", r"ffn_(up|gate|down)=CPU") > 0.95 * used_bytes(b)
 
     evidence = fit_in(b, 5, fraction=fraction)
@@ -144,7 +137,9 @@ def test_the_server_and_fit_params_reserve_different_outputs(bench, engine):
     evidence = fit_in(b, 3)
     engine.use_cards(evidence.cards)
     assert "output.weight" in evidence.moved
-    assert "(output|" not in " ".join(engine.fit(b.args, program="llama-fit-params").overrides)
+    flags = engine.fit(b.args, program="llama-fit-params").flags
+    loaded = engine.inspect([*b.args, *flags], program="llama-fit-params")
+    assert [t.device for t in loaded.tensors if t.name == "output.weight"] == ["SIM0"]
 
 
 @pytest.mark.parametrize("kind", ["metal", "rpc", "igpu"])

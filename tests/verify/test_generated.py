@@ -4,29 +4,46 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fitcheck.models.cache import skeleton
+from fitcheck.verify.bench import Bench
 from fitcheck.verify.budgets import stage_spans
-from fitcheck.verify.generated import check_seed, generated_bench
+from fitcheck.verify.generated import check_budgets, generated_bench
 from fitcheck.verify.judge import judge
 from fitcheck.verify.orders import ORDERS
 from fitcheck.verify.shapes import generated_spec
 
-SEEDS_THAT_FOUND_FAULTS = (0, 5, 8)
+SEEDS_THAT_FOUND_FAULTS = {  # with the flags that they found them under
+    0: "-c 65536 -ub 2048 -np 2 --spec-type draft-mtp",
+    5: "-c 4096 -ub 128 -np 2",
+    8: "-c 32768",
+}
 
 
-@pytest.mark.parametrize("seed", SEEDS_THAT_FOUND_FAULTS)
-def test_seed(engine, seed):
-    cells = list(check_seed(seed, engine))
+def bench_with(engine, seed, flags):
+    path = skeleton(generated_spec(seed, mtp="draft-mtp" in flags))
+    return Bench(engine, str(path), path, ("-fitt", "0", *flags.split()))
+
+
+@pytest.mark.parametrize(("seed", "flags"), SEEDS_THAT_FOUND_FAULTS.items())
+def test_seed(engine, seed, flags):
+    cells = list(check_budgets(bench_with(engine, seed, flags), seed))
     assert [finding for cell in cells for finding in cell.violations] == []
     assert {1, 2, 5} <= {cell.stage for cell in cells}
 
 
 def test_where_nothing_fits_with_mtp_stock_keeps_a_layer_and_the_ladder_none(engine):
-    bench = generated_bench(engine, 234)
+    bench = bench_with(engine, 234, "-c 512 -ub 128 --spec-type draft-mtp")
     cards = bench.card(stage_spans(bench)[5].low_bytes - 1)
     ours, stocks = (judge("generated", bench, cards, order) for order in ("auto", "layers"))
     assert ours.violations == stocks.violations == []
     assert (bench.fit(cards, "auto").gpu_layers, bench.upstream_fit(cards).gpu_layers) == (0, 1)
     assert [fault.check for fault in stocks.stock_faults] == ["layer search misses the target"]
+
+
+def test_the_flags_that_load_vary(engine):
+    drawn = [generated_bench(engine, seed, tiny=True).flags for seed in range(1000, 1030)]
+    for flag in ("-ub", "-b", "-np", "-ctk", "-ctv", "--embeddings"):
+        assert 0 < sum(flag in flags for flags in drawn) < len(drawn)
 
 
 def test_a_seed_gives_one_model():

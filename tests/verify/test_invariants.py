@@ -5,12 +5,13 @@ from msgspec.structs import replace
 
 from fitcheck import Card
 from fitcheck.engine import Fit
-from fitcheck.units import GIB
+from fitcheck.units import GIB, MIB
 from fitcheck.verify import invariants
 from fitcheck.verify.architectures import TINY_FLAGS, tiny_models
 from fitcheck.verify.bench import Bench
 from fitcheck.verify.budgets import stage_spans
 from fitcheck.verify.evidence import Evidence
+from fitcheck.verify.matrix import open_bench
 from fitcheck.verify.real_loads import real_load_faults
 from fitcheck.verify.shapes import cut_model
 from fitcheck.verify.shells import altering_shells
@@ -167,7 +168,25 @@ def test_a_shell_never_runs_a_name(tmp_path):
 
 
 def test_too_many_test_loads(right):
-    assert "13 test loads" in complaint(wrong(right(1), test_loads=13), "effort")
+    e = right(1)
+    limit = 3 * (8 * 7 + 1) + 2 * (8 + 1) + 1
+    assert not complaint(wrong(e, test_loads=limit), "effort")
+    assert f"past the limit of {limit}" in complaint(wrong(e, test_loads=limit + 1), "effort")
+
+
+def test_more_cache_on_the_cpu_than_upstream_leaves(right):
+    e = right(1)
+    fewer = wrong(e, "", gpu_layers=e.upstream.gpu_layers - 1)
+    assert "bytes of KV cache more than under upstream's" in complaint(fewer, "stock")
+
+
+def test_an_ngl_that_loses_the_flash_attention_that_upstream_keeps(engine):
+    bench = open_bench(engine, "lfm2-1.2b-q4_k_m", ["-c", "8192", "-np", "32"])
+    cards = (Card(1292 * MIB),)
+    e = Evidence(bench, cards, "ffn", bench.fit(cards, "ffn"))
+    lost = wrong(e, "", gpu_layers=4)
+    assert not lost.plain.flash_attention  # so the same -ngl is no witness
+    assert "flash attention is lost, which upstream's" in complaint(lost, "stock")
 
 
 def test_another_context(right):

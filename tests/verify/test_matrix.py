@@ -47,6 +47,7 @@ def test_cell(engine, name, stage, order):
 
     assert cell.violations == []
     assert cell.fits
+    assert cell.stage is None or cell.test_loads <= 12
     is_stocks = order == "layers" or (order == "auto" and name in PURELY_RECURRENT)
     if is_stocks or stage == 0 or builtin_spec(name).key("expert_count"):
         assert cell.stage is None
