@@ -47,4 +47,4 @@ def cli():
 @pytest.fixture(scope="session")
 def llama_source():
     """The patched llama.cpp that was built."""
-    return next(BUILD_DIR.glob("*/llama.cpp/include")).parent
+    return next(BUILD_DIR.glob("*/llama.cpp/stock")).parent

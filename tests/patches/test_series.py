@@ -8,9 +8,20 @@ from pathlib import Path
 
 import pytest
 
+from fitcheck.engine.programs import lib_dir
+
 ROOT = Path(__file__).parents[2]
 SERIES = sorted((ROOT / "patches").glob("*.patch"))
 TOUCHED = set(re.findall(r"^\+\+\+ b/(.+)$", "".join(map(Path.read_text, SERIES)), re.MULTILINE))
+# By the number of each patch: its lines added and removed, and the patches that it needs.
+INDEX = {
+    number: (size, re.findall(r"\d{4}", needs))
+    for number, size, needs in re.findall(
+        r"^\| (\d{4}) \| (.+?) \| (.+?) \|", (ROOT / "patches/README.md").read_text(), re.MULTILINE
+    )
+}
+ORDERING = ("0001", "0002")
+OPTIONAL = [number for number in INDEX if number not in ORDERING]
 
 
 def files_of(tree):
@@ -93,3 +104,49 @@ def test_a_conflict_in_the_last_patch_changes_nothing_and_is_named(cli, checkout
 def test_a_folder_that_is_no_checkout(cli, tmp_path):
     done = cli("patch", tmp_path)
     assert (done.returncode, "not a llama.cpp checkout" in done.stderr) == (2, True)
+
+
+def test_the_index_gives_the_size_of_each_patch_without_its_tests():
+    def size(patch):
+        counts = subprocess.check_output(["git", "apply", "--numstat", patch], cwd=ROOT, text=True)
+        rows = [line.split() for line in counts.splitlines() if "\ttests/" not in line]
+        return f"+{sum(int(row[0]) for row in rows)} -{sum(int(row[1]) for row in rows)}"
+
+    assert {n: row[0] for n, row in INDEX.items()} == {p.name[:4]: size(p) for p in SERIES}
+
+
+def compile_in(tree, llama_source, *words):
+    """Files that the series leaves alone come from the tree that was built."""
+    folders = ("common", "src", "include", "ggml/include", "vendor", "tests", "tools/fit-params")
+    includes = [f"-I{root / folder}" for root in (tree, llama_source) for folder in folders]
+    command = ["c++", "-std=c++17", "-Wall", "-Werror", "-Wno-unused-function", *includes, *words]
+    done = subprocess.run(command, cwd=tree, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("dropped", [*([n] for n in OPTIONAL), OPTIONAL], ids="+".join)
+def test_an_optional_patch_can_be_dropped(checkout, llama_source, dropped):
+    # An untouched header must not find the fully patched ones beside it.
+    for header in [*llama_source.glob("common/*.h"), *llama_source.glob("src/*.h")]:
+        if str(name := header.relative_to(llama_source)) not in TOUCHED:
+            shutil.copy(header, checkout / name)
+    before = files_of(checkout)
+    gone = set(dropped)
+    for patch in SERIES:
+        if gone & {patch.name[:4], *INDEX[patch.name[:4]][1]}:
+            gone.add(patch.name[:4])
+        else:
+            subprocess.run(["git", "apply", "-C0", patch], cwd=checkout, check=True)
+
+    changed = [name for name, text in files_of(checkout).items() if text != before.get(name)]
+    sources = [name for name in changed if name.endswith(".cpp")]
+    assert "common/fit-ladder.cpp" in sources
+    compile_in(checkout, llama_source, "-fsyntax-only", *sources)
+
+
+def test_the_series_own_test_passes(llama_source, tmp_path):
+    link = ["-O1", f"-L{lib_dir()}", f"-Wl,-rpath,{lib_dir()}", "-lllama-common"]
+    compile_in(tmp_path, llama_source, llama_source / "tests/test-fit-ladder.cpp", *link)
+    done = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"assertions : [1-9]", done.stdout)
