@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install demo test lint benchmark charts patches-edit patches-export
+.PHONY: install demo test lint benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -37,6 +37,9 @@ benchmark: install
 
 charts: install
 	$(BIN)/fitcheck charts charts/data --out charts
+
+check-upstream: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python scripts/check_upstream.py
 
 patches-edit: .venv/build-tools
 	$(BIN)/python scripts/llama_source.py edit llama.cpp
