@@ -1,6 +1,8 @@
 // A ggml backend that poses as graphics cards, so that llama.cpp's real loader, scheduler and
 // allocator can run without one. docs/architecture.md describes FITCHECK_SIM_CARDS.
 
+#include "sim_checks.h"
+
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
 
@@ -21,14 +23,19 @@ constexpr int64_t OFFLOAD_MIN_BATCH = 32;  // these three are CUDA's
 constexpr int64_t ROW_PADDING       = 512;
 constexpr size_t  ALIGNMENT         = 128;
 
+constexpr size_t VULKAN_ALIGNMENT = 64;
+constexpr size_t MAX_POISON_BYTES = 64 << 20; // a larger buffer is left untouched, and takes no RAM
+
 struct card {
     std::string name;
-    std::string kind; // discrete, igpu, metal or rpc
+    std::string kind; // discrete, vulkan, igpu, metal or rpc
     size_t      size      = 0;
     bool        idle      = false;
     size_t      unplanned = 0; // taken at the first large batch, as a driver does
+    size_t      max_block = 0; // of one buffer; 0 for no limit
 
     std::atomic<size_t> used{0};
+    sim_counters        counters{};
 
     ggml_backend_device      device{};
     ggml_backend_buffer_type buft{};
@@ -39,6 +46,8 @@ struct card {
             GGML_LOG_ERROR("%s: out of memory: %zu bytes requested, %zu free\n", name.c_str(), bytes, size - used);
             return false;
         }
+        counters.allocations += bytes > 0;
+        counters.peak_bytes   = used == 0 ? bytes : std::max<size_t>(counters.peak_bytes, used + bytes);
         used += bytes;
         return true;
     }
@@ -93,15 +102,51 @@ void * reserve(void * at, size_t size) {
     return mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
 }
 
-ggml_backend_buffer_i buffer_interface() {
+void fill(ggml_backend_buffer_t buffer, ggml_tensor * tensor, uint8_t value, size_t offset, size_t size) {
+    sim_check_write(buffer, tensor, offset, size);
+    if (!card_of(buffer).idle) {
+        memset(static_cast<char *>(tensor->data) + offset, value, size);
+    }
+}
+
+bool copy(ggml_backend_buffer_t buffer, const ggml_tensor * const * srcs, ggml_tensor * const * dsts, size_t n) {
+    if (std::any_of(srcs, srcs + n, [&](const ggml_tensor * src) { return !src->buffer || src->buffer->buft != buffer->buft; })) {
+        return false;
+    }
+    sim_check_copies(srcs, dsts, n);
+    for (size_t i = 0; i < n; i++) {
+        card_of(buffer).counters.copied_bytes += sim_lends(buffer) ? ggml_nbytes(srcs[i]) : 0;
+        if (!card_of(buffer).idle) {
+            memcpy(dsts[i]->data, srcs[i]->data, ggml_nbytes(srcs[i]));
+        }
+    }
+    return true;
+}
+
+ggml_backend_buffer_t wrap(ggml_backend_buffer_type_t buft, void * base, size_t size, bool is_foreign) {
     ggml_backend_buffer_i iface{};
-    iface.get_base   = [](ggml_backend_buffer_t buffer) { return buffer->context; };
+    iface.get_base      = [](ggml_backend_buffer_t buffer) -> void * { return sim_buffer_of(buffer).base; };
+    iface.memset_tensor = fill;
+    iface.cpy_tensor_n  = copy;
+    iface.cpy_tensor    = [](ggml_backend_buffer_t buffer, const ggml_tensor * src, ggml_tensor * dst) { return copy(buffer, &src, &dst, 1); };
+    iface.init_tensor   = [](ggml_backend_buffer_t buffer, ggml_tensor * tensor) {
+        sim_check_init(buffer, tensor);
+        const size_t padding = tensor->view_src ? 0 : ggml_backend_buffer_get_alloc_size(buffer, tensor) - ggml_nbytes(tensor);
+        if (padding > 0 && buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE) {
+            fill(buffer, tensor, 0, ggml_nbytes(tensor), padding);
+        }
+        return GGML_STATUS_SUCCESS;
+    };
     iface.set_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void * data, size_t offset, size_t size) {
+        sim_check_upload(buffer, tensor, offset, size);
+        card_of(buffer).counters.uploaded_bytes += sim_lends(buffer) ? size : 0;
         if (!card_of(buffer).idle) {
             memcpy(static_cast<char *>(tensor->data) + offset, data, size);
         }
     };
     iface.get_tensor = [](ggml_backend_buffer_t buffer, const ggml_tensor * tensor, void * data, size_t offset, size_t size) {
+        sim_check_read(buffer, tensor);
+        card_of(buffer).counters.downloaded_bytes += sim_lends(buffer) ? size : 0;
         if (card_of(buffer).idle) {
             make_up_result(tensor, data, size);
         } else {
@@ -109,13 +154,23 @@ ggml_backend_buffer_i buffer_interface() {
         }
     };
     iface.clear = [](ggml_backend_buffer_t buffer, uint8_t value) {
+        sim_buffer & b = sim_buffer_of(buffer);
+        b.weights.clear();
         if (value == 0) {
-            GGML_ASSERT(reserve(buffer->context, buffer->size) != MAP_FAILED); // zeros that take no RAM
-        } else if (!card_of(buffer).idle) {
-            memset(buffer->context, value, buffer->size);
+            GGML_ASSERT(reserve(b.base, buffer->size) != MAP_FAILED); // zeros that take no RAM
+        } else if (!b.idle) {
+            memset(b.base, value, buffer->size);
         }
     };
-    return iface;
+    iface.free_buffer = [](ggml_backend_buffer_t buffer) {
+        sim_freed(buffer);
+        if (!sim_buffer_of(buffer).is_foreign) {
+            munmap(sim_buffer_of(buffer).base, buffer->size);
+            card_of(buffer).used -= buffer->size;
+        }
+        delete &sim_buffer_of(buffer);
+    };
+    return ggml_backend_buffer_init(buft, iface, new sim_buffer{ static_cast<char *>(base), card_of(buft).idle, is_foreign }, size);
 }
 
 ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t buft, size_t size) {
@@ -124,13 +179,10 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t buft, size_t size)
     }
     void * base = reserve(nullptr, size);
     GGML_ASSERT(base != MAP_FAILED);
-
-    ggml_backend_buffer_i iface = buffer_interface();
-    iface.free_buffer = [](ggml_backend_buffer_t buffer) {
-        munmap(buffer->context, buffer->size);
-        card_of(buffer).used -= buffer->size;
-    };
-    return ggml_backend_buffer_init(buft, iface, base, size);
+    if (!card_of(buft).idle && size <= MAX_POISON_BYTES) {
+        memset(base, 0xFF, size); // NaN in every type: a real card's fresh memory is not zero
+    }
+    return wrap(buft, base, size, false);
 }
 
 // CUDA pads quantized rows, and gives flash attention room for an f16 copy of a quantized cache.
@@ -173,6 +225,13 @@ bool supports_op(ggml_backend_dev_t, const ggml_tensor * op) {
     return ggml_backend_dev_supports_op(cpu_device(), &bare);
 }
 
+struct stream {
+    ggml_backend_t cpu;
+    sim_stream     checks = {};
+};
+
+stream & stream_of(ggml_backend_t backend) { return *static_cast<stream *>(backend->context); }
+
 ggml_status graph_compute(ggml_backend_t backend, ggml_cgraph * graph) {
     card & c = card_of(backend->device);
     auto is_large = [](const ggml_tensor * node) { return node->op == GGML_OP_MUL_MAT && batch_size(node) >= OFFLOAD_MIN_BATCH; };
@@ -182,7 +241,11 @@ ggml_status graph_compute(ggml_backend_t backend, ggml_cgraph * graph) {
         }
         c.unplanned = 0;
     }
-    return c.idle ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute(static_cast<ggml_backend_t>(backend->context), graph);
+    stream & s = stream_of(backend);
+    s.checks.before(backend, graph);
+    const ggml_status status = c.idle ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute(s.cpu, graph);
+    s.checks.after(backend, graph);
+    return status;
 }
 
 ggml_backend_t init_backend(ggml_backend_dev_t dev, const char *) {
@@ -191,24 +254,41 @@ ggml_backend_t init_backend(ggml_backend_dev_t dev, const char *) {
     ggml_backend_i iface{};
     iface.get_name      = [](ggml_backend_t backend) { return card_of(backend->device).name.c_str(); };
     iface.graph_compute = graph_compute;
+    iface.synchronize   = sim_synchronized;
     iface.free          = [](ggml_backend_t backend) {
-        ggml_backend_free(static_cast<ggml_backend_t>(backend->context));
+        sim_synchronized(backend);
+        ggml_backend_free(stream_of(backend).cpu);
+        delete &stream_of(backend);
         delete backend;
     };
-    return new ggml_backend{ &guid, iface, dev, ggml_backend_dev_init(cpu_device(), nullptr) };
+    return new ggml_backend{ &guid, iface, dev, new stream{ ggml_backend_dev_init(cpu_device(), nullptr) } };
 }
 
 void set_n_threads(ggml_backend_t backend, int n_threads) {
     void * set = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu_device()), "ggml_backend_set_n_threads");
-    reinterpret_cast<ggml_backend_set_n_threads_t>(set)(static_cast<ggml_backend_t>(backend->context), n_threads);
+    reinterpret_cast<ggml_backend_set_n_threads_t>(set)(stream_of(backend).cpu, n_threads);
+}
+
+void * proc_address(ggml_backend_reg_t, const char * name) {
+    // The other kinds stand for backends that lending does not know.
+    bool (*has_plain_tensors)(ggml_backend_dev_t) = [](ggml_backend_dev_t dev) { return card_of(dev).kind != "metal" && card_of(dev).kind != "rpc"; };
+    sim_counters_fn counters = [](ggml_backend_dev_t dev) { return card_of(dev).counters; };
+
+    const std::map<std::string, void *> functions = {
+        { "ggml_backend_set_n_threads",         reinterpret_cast<void *>(set_n_threads) },
+        { "ggml_backend_dev_has_plain_tensors", reinterpret_cast<void *>(has_plain_tensors) },
+        { "fitcheck_sim_counters",              reinterpret_cast<void *>(counters) },
+    };
+    return functions.count(name) ? functions.at(name) : nullptr;
 }
 
 void describe_buffer_types(card & c) {
     c.buft.device               = &c.device;
     c.buft.iface.get_name       = [](ggml_backend_buffer_type_t buft) { return card_of(buft).name.c_str(); };
-    c.buft.iface.get_alignment  = [](ggml_backend_buffer_type_t) { return ALIGNMENT; };
+    c.buft.iface.get_alignment  = [](ggml_backend_buffer_type_t buft) { return card_of(buft).kind == "vulkan" ? VULKAN_ALIGNMENT : ALIGNMENT; };
+    c.buft.iface.get_max_size   = [](ggml_backend_buffer_type_t buft) { return card_of(buft).max_block ? card_of(buft).max_block : SIZE_MAX; };
     c.buft.iface.alloc_buffer   = alloc_buffer;
-    c.buft.iface.get_alloc_size = alloc_size;
+    c.buft.iface.get_alloc_size = c.kind == "vulkan" ? nullptr : alloc_size;
 
     c.host_buft                    = *ggml_backend_cpu_buffer_type();
     c.host_buft.device             = &c.device;
@@ -251,13 +331,13 @@ void describe_device(card & c, ggml_backend_reg_t reg) {
     if (c.kind != "rpc") {
         iface.offload_op = [](ggml_backend_dev_t, const ggml_tensor * op) { return batch_size(op) >= OFFLOAD_MIN_BATCH; };
     }
-    if (c.kind == "discrete" || c.kind == "igpu") {
+    if (c.kind == "discrete" || c.kind == "vulkan" || c.kind == "igpu") {
         iface.get_host_buffer_type = [](ggml_backend_dev_t dev) { return &card_of(dev).host_buft; };
     }
     if (c.kind == "metal") {
         c.buft.iface.get_alloc_size = nullptr; // the weights stay as the file lays them out
         iface.buffer_from_host_ptr  = [](ggml_backend_dev_t dev, void * ptr, size_t size, size_t) {
-            return ggml_backend_buffer_init(&card_of(dev).buft, buffer_interface(), ptr, size);
+            return wrap(&card_of(dev).buft, ptr, size, true);
         };
     }
     c.device = { iface, reg, &c };
@@ -269,9 +349,7 @@ ggml_backend_reg_t sim_reg() {
         /* .get_name         = */ [](ggml_backend_reg_t) { return "SIM"; },
         /* .get_device_count = */ [](ggml_backend_reg_t) { return cards.size(); },
         /* .get_device       = */ [](ggml_backend_reg_t, size_t index) { return &cards[index].device; },
-        /* .get_proc_address = */ [](ggml_backend_reg_t, const char * name) {
-            return strcmp(name, "ggml_backend_set_n_threads") == 0 ? reinterpret_cast<void *>(set_n_threads) : nullptr;
-        },
+        /* .get_proc_address = */ proc_address,
     }, nullptr };
 
     cards.clear();
@@ -280,8 +358,8 @@ ggml_backend_reg_t sim_reg() {
     for (std::string fields; std::getline(specs, fields, ',');) {
         card & c = cards.emplace_back();
         c.name = "SIM" + std::to_string(cards.size() - 1);
-        if (!(std::istringstream(fields) >> c.size >> c.kind >> c.idle >> c.unplanned)) {
-            GGML_ABORT("FITCHECK_SIM_CARDS: expected 'BYTES KIND IDLE UNPLANNED_BYTES', got '%s'", fields.c_str());
+        if (!(std::istringstream(fields) >> c.size >> c.kind >> c.idle >> c.unplanned >> c.max_block)) {
+            GGML_ABORT("FITCHECK_SIM_CARDS: expected 'BYTES KIND IDLE UNPLANNED_BYTES MAX_BUFFER_BYTES', got '%s'", fields.c_str());
         }
         describe_buffer_types(c);
         describe_device(c, &reg);

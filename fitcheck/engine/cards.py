@@ -6,11 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 from fitcheck.errors import BadInputError
-from fitcheck.units import parse_size_bytes
+from fitcheck.units import GIB, parse_size_bytes
 
 MAX_CARDS = 15  # llama.cpp schedules 16 backends, and one is the CPU
 
-CardKind = Literal["discrete", "igpu", "metal", "rpc"]
+CardKind = Literal["discrete", "vulkan", "igpu", "metal", "rpc"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Card:
     """A simulated card with `free_bytes` of memory.
 
     An idle card stores and computes nothing. `unplanned_bytes` are taken at the first large
-    batch, as a driver takes memory that llama.cpp does not count.
+    batch, as a driver takes memory that llama.cpp does not count. A `vulkan` card holds at most
+    `block_bytes` in one buffer.
     """
 
     free_bytes: int
@@ -26,6 +27,7 @@ class Card:
     kind: CardKind = "discrete"
     idle: bool = False
     unplanned_bytes: int = 0
+    block_bytes: int = GIB
 
     def __post_init__(self) -> None:
         if self.free_bytes <= 0:
@@ -54,4 +56,8 @@ def backend_setting(cards: Sequence[Card]) -> str:
     """The value of FITCHECK_SIM_CARDS that the simulated backend reads."""
     if len(cards) > MAX_CARDS:
         raise BadInputError(f"--vram: {len(cards)} cards are past the limit of {MAX_CARDS}")
-    return ",".join(f"{c.free_bytes:.0f} {c.kind} {c.idle:d} {c.unplanned_bytes}" for c in cards)
+    return ",".join(
+        f"{card.free_bytes:.0f} {card.kind} {card.idle:d} {card.unplanned_bytes} "
+        f"{card.block_bytes if card.kind == 'vulkan' else 0}"
+        for card in cards
+    )
