@@ -1,7 +1,7 @@
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-add_library(ggml-sim MODULE sim_gpu.cpp)
+add_library(ggml-sim MODULE sim_gpu.cpp sim_checks.cpp)
 target_compile_definitions(ggml-sim PRIVATE GGML_BACKEND_DL GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
 target_include_directories(ggml-sim PRIVATE "${LLAMA_DIR}/ggml/src")
 target_link_libraries(ggml-sim PRIVATE ggml)
@@ -18,13 +18,19 @@ foreach(tool server llama-bench fit-params)
     install(TARGETS sim-${program} DESTINATION ${LIB_DIR}/simulated COMPONENT fitcheck)
 endforeach()
 
+# Makes one mistake on a simulated card, to show that the card notices.
+add_executable(sim-mistake sim_mistake.cpp)
+target_include_directories(sim-mistake PRIVATE "${LLAMA_DIR}/ggml/src")
+target_link_libraries(sim-mistake PRIVATE sim-backends)
+install(TARGETS sim-mistake DESTINATION ${LIB_DIR} COMPONENT fitcheck)
+
 # Upstream's generator of a tiny model for every architecture, for `fitcheck verify`.
 add_executable(test-llama-archs "${LLAMA_DIR}/tests/test-llama-archs.cpp")
 target_link_libraries(test-llama-archs PRIVATE llama-common)
 install(TARGETS test-llama-archs DESTINATION ${LIB_DIR} COMPONENT fitcheck)
 
-pybind11_add_module(_core NO_EXTRAS module.cpp header.cpp loads.cpp noise.cpp quant_types.cpp setup.cpp stock_fit.cpp trace.cpp)
-target_include_directories(_core PRIVATE "${LLAMA_DIR}" "${LLAMA_DIR}/src")
+pybind11_add_module(_core NO_EXTRAS module.cpp header.cpp loaded.cpp loads.cpp noise.cpp quant_types.cpp session.cpp setup.cpp stock_fit.cpp trace.cpp)
+target_include_directories(_core PRIVATE "${LLAMA_DIR}" "${LLAMA_DIR}/src" "${LLAMA_DIR}/ggml/src")
 target_link_libraries(_core PRIVATE sim-backends llama-common mtmd)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "${ORIGIN}/llama")
 install(TARGETS _core DESTINATION fitcheck/engine COMPONENT fitcheck)

@@ -1,10 +1,10 @@
 #include "loads.h"
 
+#include "loaded.h"
 #include "trace.h"
 
 #include "fit-draft.h"
 #include "fit.h"
-#include "llama-cpp.h"
 #include "mtmd-helper.h"
 
 #include "llama-context.h"
@@ -82,43 +82,6 @@ common_json fit(const arguments & args, bool as_server, bool upstream) {
 }
 
 namespace {
-
-// A model and its context, then the draft model or MTP context, made in the server's order.
-struct loaded {
-    llama_model_ptr   model;
-    llama_context_ptr context;
-    llama_model_ptr   draft_model;
-    llama_context_ptr draft_context;
-
-    loaded(common_params & params, bool allocate) {
-        model   = load(params.model.get_paths(), common_model_params_to_llama(params), allocate);
-        context = create(model.get(), common_context_params_to_llama(params));
-
-        common_fit_draft draft(params);
-        if (const common_fit_extra_model * extra = draft.get()) {
-            if (!extra->shares_model) {
-                draft_model = load(extra->paths_model, *extra->mparams, allocate);
-            }
-            extra->cparams->n_ctx     = llama_n_ctx(context.get());
-            extra->cparams->ctx_other = context.get();
-            draft_context = create(draft_model ? draft_model.get() : model.get(), *extra->cparams);
-        }
-    }
-
-    static llama_model_ptr load(const std::vector<std::string> & paths, llama_model_params mparams, bool allocate) {
-        if (!allocate) {
-            mparams.no_alloc  = true;
-            mparams.load_mode = LLAMA_LOAD_MODE_NONE;
-        }
-        llama_model_ptr ret(common_model_load(paths, mparams));
-        return ret ? std::move(ret) : throw std::runtime_error("failed to load " + paths[0]);
-    }
-
-    static llama_context_ptr create(llama_model * model, const llama_context_params & cparams) {
-        llama_context_ptr ret(llama_init_from_model(model, cparams));
-        return ret ? std::move(ret) : throw std::runtime_error("failed to create the context");
-    }
-};
 
 struct usage {
     size_t weights = 0, cache = 0, compute = 0, draft = 0, projector = 0;
@@ -217,6 +180,7 @@ static common_json tensors(const loaded & l) {
 
 common_json inspect(const arguments & args, bool as_server, bool with_trace) {
     setup s(args, as_server);
+    s.params.kv_lend = COMMON_KV_LEND_OFF; // it changes no placement, and takes time
     const loaded l(s.params, false);
 
     const llama_model   * model   = l.model.get();
@@ -245,6 +209,27 @@ common_json inspect(const arguments & args, bool as_server, bool with_trace) {
     if (with_trace) {
         ret["decode"]  = trace(l.context.get(), 1);
         ret["prefill"] = trace(l.context.get(), std::min(cparams.n_ctx, cparams.n_ubatch));
+    }
+    return ret;
+}
+
+common_json lending(const arguments & args, const std::vector<uint32_t> & depths) {
+    setup s(args, true);
+    s.params.kv_lend = COMMON_KV_LEND_AUTO;
+    const loaded l(s.params, false);
+
+    llama_context * ctx = l.context.get();
+    common_json     ret = describe_lending(l);
+    for (size_t i = 0, n = ret["tiers"].size(); i < n; i++) {
+        common_json  & tier  = ret["tiers"][i];
+        const uint32_t cells = tier["cells"].get<uint32_t>();
+        const uint32_t below = i == 0 ? 0 : ret["tiers"][i - 1]["cells"].get<uint32_t>();
+        if (std::any_of(depths.begin(), depths.end(), [&](uint32_t depth) { return depth >= below && (depth < cells || i == n - 1); })) {
+            // With the cache at its full size, as in every trace, so that the speed model prices it alike.
+            const llama_kv_lender::preview with_twins(ctx->get_kv_lender(), UINT32_MAX, cells);
+            tier["decode"]  = trace(ctx, 1);
+            tier["prefill"] = trace(ctx, std::min(llama_n_ctx(ctx), llama_n_ubatch(ctx)));
+        }
     }
     return ret;
 }

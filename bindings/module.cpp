@@ -6,6 +6,7 @@
 #include "loads.h"
 #include "noise.h"
 #include "quant_types.h"
+#include "session.h"
 #include "trace.h"
 
 #include "ggml-cpp.h"
@@ -80,5 +81,7 @@ PYBIND11_MODULE(_core, m) {
     m.def("resolve",        as_text(resolve),        "args"_a);
     m.def("fit",            as_text(fit),            "args"_a, "as_server"_a, "upstream"_a);
     m.def("inspect",        as_text(inspect),        "args"_a, "as_server"_a, "with_trace"_a);
+    m.def("lending",        as_text(lending),        "args"_a, "depths"_a);
     m.def("run",            as_text(run),            "args"_a);
+    m.def("play",           as_text(play),           "args"_a, "steps"_a);
 }

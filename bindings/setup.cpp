@@ -2,6 +2,7 @@
 
 #include "arg.h"
 #include "fit-ladder.h"
+#include "kv-lend.h"
 #include "log.h"
 #include "mtmd.h"
 #include "speculative.h"
@@ -140,6 +141,7 @@ common_json resolve(const arguments & args) {
         { "loras",       loras },
         { "context",     params.n_ctx },
         { "order",       common_fit_order_name(params.fit_params_order) },
+        { "kv_lend",     common_kv_lend_name(params.kv_lend) },
         { "user_placed", !params.fit_params || params.n_gpu_layers != -1 || params.tensor_buft_overrides[0].pattern != nullptr },
         { "threads",     params.cpuparams.n_threads },
     };

@@ -57,9 +57,15 @@ struct origin_finder {
         return found == by_name.end() ? copy : found->second;
     }
 
+    // A lent copy of a weight bears its name.
+    bool is_twin(const ggml_tensor * t) const {
+        return t->op == GGML_OP_NONE && t->buffer && !kinds.count(t) && by_name.count(t->name) && kinds.count(by_name.at(t->name));
+    }
+
     origin find(const ggml_tensor * t) const {
         t = is_copy(t) ? copied_from(t) : t;
         t = t->view_src ? t->view_src : t;
+        t = is_twin(t) ? by_name.at(t->name) : t;
         const auto found = kinds.find(t);
         return found == kinds.end() ? origin{} : origin{ found->second, t };
     }

@@ -37,6 +37,10 @@ def version(bin_dir: Path) -> str:
     return match[1].strip() if match else "unknown"
 
 
+def can_lend(bin_dir: Path) -> bool:
+    return "--kv-lend" in _ask(bin_dir, "--help")
+
+
 def _ask(bin_dir: Path, flag: str) -> str:
     program = bin_dir / "llama-server"
     try:

@@ -16,7 +16,8 @@ import msgspec
 
 from fitcheck.engine.cards import Card, backend_setting
 from fitcheck.engine.programs import environment, lib_dir
-from fitcheck.engine.results import Device, Fit, Header, Inspection, Option, Run, Settings
+from fitcheck.engine.results import Device, Fit, Header, Inspection, Lending, Option, Run, Settings
+from fitcheck.engine.sessions import Session, Step
 from fitcheck.errors import BadInputError, EngineCrashError
 
 Program = Literal["llama-server", "llama-fit-params"]
@@ -110,6 +111,15 @@ class Engine:
     def run(self, args: Sequence[str]) -> Run:
         """Really load the placement, then process one full batch and one token."""
         return self._call(Run, "run", args=list(args))
+
+    def lending(self, args: Sequence[str], depths: Sequence[int] = ()) -> Lending:
+        """Test-load the placement with lending on, and trace the tiers that serve `depths`."""
+        return self._call(Lending, "lending", args=list(args), depths=list(depths))
+
+    def play(self, args: Sequence[str], steps: Sequence[Step]) -> Session:
+        """Really load the placement, then take these steps on its cache."""
+        encoded = msgspec.json.encode(steps).decode()
+        return self._call(Session, "play", args=list(args), steps=encoded)
 
     def _call(self, result: type[Result], function: str, **arguments: object) -> Result:
         if not self._worker:

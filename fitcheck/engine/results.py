@@ -49,6 +49,7 @@ class Settings(Struct, frozen=True):
     loras: list[str]
     context: int  # 0 leaves it to --fit
     order: str
+    kv_lend: str
     user_placed: bool
     threads: int
 
@@ -122,6 +123,10 @@ class Read(Struct, frozen=True):
     flops: float
 
 
+def host_weights_bytes(reads: list[Read]) -> int:
+    return sum(read.size_bytes for read in reads if (read.device, read.kind) == (HOST, "weights"))
+
+
 class Trace(Struct, frozen=True):
     """The scheduler's account of one batch with the context full."""
 
@@ -161,6 +166,25 @@ class Inspection(Struct, frozen=True):
     @property
     def fits(self) -> bool:
         return all(card.room_bytes >= 0 for card in self.cards)
+
+
+class Tier(Struct, frozen=True):
+    """While the cache needs at most `cells`, its room holds this much of the host's matrices."""
+
+    cells: int
+    matrices: int
+    size_bytes: int
+    decode: Trace | None = None
+    prefill: Trace | None = None
+
+
+class Lending(Struct, frozen=True):
+    obstacle: str  # why there are no tiers, with the flag that would help
+    tiers: list[Tier]  # the last is the full cache
+
+    def tier_at(self, depth: int) -> Tier:
+        """The tier that has room for one more token."""
+        return next((tier for tier in self.tiers if tier.cells > depth), self.tiers[-1])
 
 
 class Run(Struct, frozen=True):

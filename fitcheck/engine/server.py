@@ -7,10 +7,11 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import httpx
@@ -111,12 +112,14 @@ def serve(
     *,
     bin_dir: Path | None = None,
     timeout_s: float = 900,
+    variables: Mapping[str, str] = MappingProxyType({}),
 ) -> Iterator[Server]:
     """Run our llama-server, or the one in `bin_dir`, until the block ends."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     program = bin_dir / "llama-server" if bin_dir else program_path("llama-server", cards)
     env = {k: value for k, value in environment(cards).items() if k not in _SERVING_VARIABLES}
+    env |= variables
     if not cards:
         # CUDA hands "out of memory" to the logging thread and aborts. Only the time that a
         # backtrace takes lets that thread write it.

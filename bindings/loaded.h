@@ -1,0 +1,22 @@
+#pragma once
+
+#include "common.h"
+#include "json.h"
+#include "llama-cpp.h"
+
+// A model and its context, then the draft model or MTP context, made in the server's order.
+struct loaded {
+    llama_model_ptr   model;
+    llama_context_ptr context;
+    llama_model_ptr   draft_model;
+    llama_context_ptr draft_context;
+
+    const char * lending_obstacle; // nullptr if the context began to lend
+
+    loaded(common_params & params, bool allocate);
+
+    static llama_context_ptr create(llama_model * model, const llama_context_params & cparams);
+};
+
+// The tiers, or why there are none.
+common_json describe_lending(const loaded & l);
