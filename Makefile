@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install demo test lint benchmark charts check-upstream patches-edit patches-export
+.PHONY: install demo test test-vulkan lint benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses auto
+
+test-vulkan: install
+	scripts/test-vulkan
 
 lint: install
 	$(BIN)/ruff check .

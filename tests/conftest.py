@@ -7,6 +7,7 @@ import pytest
 
 from fitcheck import Card, Engine
 from fitcheck.units import GIB
+from tests.real_model import converted
 
 BUILD_DIR = Path(__file__).parent.parent / "build"
 
@@ -48,3 +49,8 @@ def cli():
 def llama_source():
     """The patched llama.cpp that was built."""
     return next(BUILD_DIR.glob("*/llama.cpp/stock")).parent
+
+
+@pytest.fixture(scope="session")
+def smollm2_model(llama_source):
+    return converted(llama_source, BUILD_DIR / "real-model")

@@ -54,7 +54,7 @@ def conclude(verdict: Verdict, as_json: bool) -> None:
         print("fitcheck:", " ".join(line.splitlines()), file=sys.stderr)
     if as_json:
         print_json(verdict)
-    elif verdict.fits or not verdict.bad_files:
+    elif verdict.fits or verdict.lending or not verdict.bad_files:
         print_verdict(verdict, console())
     if verdict.violations or verdict.bad_files:
         raise typer.Exit(EXIT_NO if verdict.violations else EXIT_BAD_INPUT)

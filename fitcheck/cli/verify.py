@@ -15,9 +15,12 @@ def command(
             metavar="SUITES", help=f"Any of {', '.join(SUITES)}. Default: all.", show_default=False
         ),
     ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Repeat just this session of the suite lending.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run the matrix and every other check of the ordering. Needs no GPU and no model files.
+    """Run the matrix and every other check of the ordering and of lending. Needs no GPU or model.
 
     Exits 0 if all is well, 1 on a violation, 2 on bad input.
 
@@ -25,7 +28,8 @@ def command(
     Example:
       fitcheck verify
       fitcheck verify architectures --json
+      fitcheck verify lending --seed 7
     """
     with progress("Verifying") as on_progress:
-        verdict = run_suites(suites or [], on_progress)
+        verdict = run_suites(suites or [], on_progress, seed=seed)
     conclude(verdict, as_json)

@@ -69,8 +69,10 @@ def print_verdict(verdict: Verdict, out: Console) -> None:
 
 def summary(verdict: Verdict) -> str:
     count = len(verdict.violations)
+    checked = [f"{verdict.fits:,} fits"] if verdict.fits or not verdict.lending else []
+    checked += [f"{verdict.lending.sessions:,} sessions with lending"] if verdict.lending else []
     return (
-        f"{count or 'No'} violation{'s' * (count != 1)} in {verdict.fits:,} fits "
+        f"{count or 'No'} violation{'s' * (count != 1)} in {' and '.join(checked)} "
         f"({verdict.label}, on simulated cards)."
     )
 
@@ -100,6 +102,11 @@ def _count_lines(verdict: Verdict) -> Iterator[str]:
         yield (
             f"Real loads: {verdict.real_loads:,}, with a logits error "
             f"of at most {verdict.worst_logits_error:.1e}"
+        )
+    if lent := verdict.lending:
+        yield (
+            f"Lending, on {lent.models:,} models: the cache grew {lent.growths:,} times, shrank "
+            f"{lent.shrinks:,} times and moved cells {lent.compactions:,} times"
         )
 
 

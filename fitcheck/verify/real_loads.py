@@ -1,6 +1,6 @@
 """Placements that are really allocated and computed, on a card no larger than they planned."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -32,18 +32,18 @@ def check_real_loads(suite: str, bench: Bench) -> Iterator[Outcome]:
         return
     for stage, span in spans.items():
         cards = bench.card(span.low_bytes if stage == WHOLE else span.at(0.5))
-        logits_error = 0.0
+        worst_error = 0.0
         try:
             fit = bench.fit(cards, "ffn")
             planned = bench.load_on(cards, fit.flags)
             bench.engine.use_cards(cards)
             run = bench.engine.run([*bench.args, *fit.flags])
-            logits_error = error_between(run, reference)
+            worst_error = error_between(run, reference)
             faults = list(real_load_faults(planned, run, reference))
         except FitcheckError as error:
             faults = [("runs", str(error))]
         found = [finding(check, f"--vram {vram_text(cards)}: {text}") for check, text in faults]
-        yield RealLoad(suite, logits_error, violations=found)
+        yield RealLoad(suite, worst_error, violations=found)
 
 
 def real_load_faults(planned: Inspection, run: Run, reference: Run) -> Iterator[tuple[str, str]]:
@@ -55,8 +55,12 @@ def real_load_faults(planned: Inspection, run: Run, reference: Run) -> Iterator[
 
 
 def error_between(run: Run, reference: Run) -> float:
+    return logits_error(run.logits, reference.logits)
+
+
+def logits_error(logits: Sequence[float | None], reference: Sequence[float | None]) -> float:
     """Normalized mean squared error; 1 if the logits are not finite in the same places."""
-    ours, theirs = (np.array(each.logits, dtype=float) for each in (run, reference))
+    ours, theirs = (np.array(each, dtype=float) for each in (logits, reference))
     finite = np.isfinite(theirs)
     if not np.array_equal(np.isfinite(ours), finite):
         return 1.0

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
 
@@ -60,7 +60,36 @@ class Comparison(Struct, frozen=True):
     difference: Finding | None = None
 
 
-Outcome = Cell | RealLoad | Note | Comparison
+class LentSession(Struct, frozen=True):
+    """One session with lending on, and how often its cache changed."""
+
+    model: str
+    growths: int = 0
+    shrinks: int = 0
+    compactions: int = 0
+    violations: list[Finding] = []
+    stock_faults: list[Finding] = []
+
+
+Outcome = Cell | RealLoad | Note | Comparison | LentSession
+
+
+class LentTotals(Struct, frozen=True):
+    sessions: int
+    models: int
+    growths: int
+    shrinks: int
+    compactions: int
+
+    @classmethod
+    def of(cls, sessions: list[LentSession]) -> Self:
+        return cls(
+            sessions=len(sessions),
+            models=len({session.model for session in sessions}),
+            growths=sum(session.growths for session in sessions),
+            shrinks=sum(session.shrinks for session in sessions),
+            compactions=sum(session.compactions for session in sessions),
+        )
 
 
 class Effort(Struct, frozen=True):
@@ -87,11 +116,13 @@ class Verdict(Struct, frozen=True, kw_only=True):
     stock_faults: list[Finding]
     bad_files: list[str]
     matrix: list[Cell]
+    lending: LentTotals | None = None
 
 
 def verdict_of(outcomes: list[Outcome]) -> Verdict:
     cells = [outcome for outcome in outcomes if isinstance(outcome, Cell)]
     real_loads = [outcome for outcome in outcomes if isinstance(outcome, RealLoad)]
+    sessions = [outcome for outcome in outcomes if isinstance(outcome, LentSession)]
     climbs = [cell for cell in cells if cell.stage and cell.fits and cell.order in ("auto", "ffn")]
     judged = [outcome for outcome in outcomes if not isinstance(outcome, Comparison)]
     violations = [finding for outcome in judged for finding in outcome.violations]
@@ -115,6 +146,7 @@ def verdict_of(outcomes: list[Outcome]) -> Verdict:
         stock_faults=list(dict.fromkeys(stock_faults)),  # the orders share upstream's result
         bad_files=[line for note in outcomes if isinstance(note, Note) for line in note.bad_files],
         matrix=[cell for cell in cells if cell.suite == "matrix"],
+        lending=LentTotals.of(sessions) if sessions else None,
     )
 
 

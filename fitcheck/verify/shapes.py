@@ -20,7 +20,24 @@ _FAMILIES = (
 )
 MTP_FAMILY = "qwen3.8-27b-q4_k_m"
 _TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q4_0", "Q8_0", "F16")
+_SMALL_VOCAB_SIZE = 4096
 _BLOCK = 256  # a K-quant's row is a multiple of this
+
+
+def small_spec(
+    name: str = "tinyllama-1.1b-q4_k_m", n_layers: int = 4, ffn_width: int | None = None
+) -> Spec:
+    """A model that is quick to serve: a full vocabulary would take most of the time."""
+    spec = with_layers(builtin_spec(name), n_layers)
+    old_width = spec.key("feed_forward_length")
+    sizes = {spec.vocab_size: _SMALL_VOCAB_SIZE, old_width: ffn_width or old_width}
+    return replace(
+        spec,
+        vocab_size=_SMALL_VOCAB_SIZE,
+        metadata=spec.metadata
+        | {f"{spec.architecture}.feed_forward_length": Value("u32", sizes[old_width])},
+        tensors=[replace(t, shape=[sizes.get(n, n) for n in t.shape]) for t in spec.tensors],
+    )
 
 
 def with_layers(spec: Spec, n_layers: int) -> Spec:

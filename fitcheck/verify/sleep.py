@@ -5,11 +5,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-import msgspec
-
 from fitcheck.engine import Engine
 from fitcheck.engine.server import Server, ServerError, serve
-from fitcheck.models import builtin_spec
 from fitcheck.models.cache import skeleton
 from fitcheck.units import MIB
 from fitcheck.verify.bench import Bench
@@ -18,11 +15,10 @@ from fitcheck.verify.judge import suite_command
 from fitcheck.verify.matrix import WITH_MTP
 from fitcheck.verify.orders import FFN, LAYERS, MTP
 from fitcheck.verify.results import Finding, Note, Outcome
-from fitcheck.verify.shapes import MTP_FAMILY, with_layers
+from fitcheck.verify.shapes import MTP_FAMILY, small_spec
 
 CASES = ((FFN, False), (LAYERS, False), (MTP, True), (LAYERS, True))  # stage, with MTP
 _TIMEOUT_S = 120
-_VOCAB_SIZE = 16384  # a full vocabulary would take most of the time
 _WAKING = "exiting sleeping state"
 
 
@@ -69,14 +65,6 @@ def _wait_for_sleep(server: Server) -> None:
 
 
 def _servable_bench(engine: Engine, mtp: bool) -> Bench:
-    spec = with_layers(builtin_spec(MTP_FAMILY), 8)
-    tensors = [
-        msgspec.structs.replace(
-            t, shape=[_VOCAB_SIZE if n == spec.vocab_size else n for n in t.shape]
-        )
-        for t in spec.tensors
-    ]
-    spec = msgspec.structs.replace(spec, vocab_size=_VOCAB_SIZE, tensors=tensors)
-    path = skeleton(spec, vocabulary=True)
+    path = skeleton(small_spec(MTP_FAMILY, n_layers=8), vocabulary=True)
     flags = ("-fitt", "0", "-c", "65536", "-t", "1", *(WITH_MTP if mtp else ()))
     return Bench(engine, str(path), path, flags)

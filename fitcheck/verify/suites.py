@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from fitcheck.errors import BadInputError
-from fitcheck.verify import options, sleep, unchanged
+from fitcheck.verify import lending, lending_chats, options, sleep, unchanged
 from fitcheck.verify.architectures import check_architecture, tiny_models
 from fitcheck.verify.exhaustive import check_tiny_seed
 from fitcheck.verify.generated import check_seed
@@ -37,21 +37,41 @@ def _option_jobs() -> list[Job]:
     ]
 
 
+def _lending_jobs(seed: int | None = None) -> list[Job]:
+    sessions = lending.seeds_by_model(seed).items()
+    chats = [n for n in range(lending_chats.N_SEEDS) if seed in (None, n)]
+    return [
+        *(partial(lending_chats.check_chats, each) for each in chats),
+        *(partial(lending.check_sessions, model, seeds) for model, seeds in sessions),
+    ]
+
+
 SUITES: dict[str, Callable[[], list[Job]]] = {
     "matrix": matrix_jobs,
     "unchanged": _unchanged_jobs,
     "architectures": _architecture_jobs,
     "options": _option_jobs,
+    "lending": _lending_jobs,
     "sleep": lambda: [partial(sleep.check_sleep, *case) for case in sleep.CASES],
     "generated": lambda: [partial(check_seed, seed) for seed in range(N_SEEDS)],
     "exhaustive": lambda: [partial(check_tiny_seed, seed) for seed in TINY_SEEDS],
 }
 
 
-def run_suites(names: Sequence[str] = (), on_progress: OnProgress | None = None) -> Verdict:
-    """Run these suites; given none, all."""
+def run_suites(
+    names: Sequence[str] = (), on_progress: OnProgress | None = None, *, seed: int | None = None
+) -> Verdict:
+    """Run these suites; given none, all. A `seed` picks one of lending's sessions."""
     for name in names:
         if name not in SUITES:
             raise BadInputError(f"{name}: no such suite; choose from {', '.join(SUITES)}")
+    if seed is not None:
+        if set(names) != {"lending"}:
+            raise BadInputError(
+                f"--seed repeats one session: fitcheck verify lending --seed {seed}"
+            )
+        if not (outcomes := run_jobs(_lending_jobs(seed), on_progress)):
+            raise BadInputError(f"--seed {seed} falls on an architecture that cannot lend")
+        return verdict_of(outcomes)
     jobs = [job for name in dict.fromkeys(names or SUITES) for job in SUITES[name]()]
     return verdict_of(run_jobs(jobs, on_progress))

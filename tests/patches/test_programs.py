@@ -21,6 +21,15 @@ def test_llama_bench_runs_each_order_of_a_list(cli):
     assert done.stderr.count("MiB to the CPU") == 1
 
 
+def test_llama_bench_lends_in_the_context_that_fitc_sets(cli):
+    model = cut_model("tinyllama-1.1b-q4_k_m", 4)
+    test = ("-m", model, "-p", "0", "-n", "1", "-r", "1", "--no-warmup", "-t", "1", "-o", "json")
+    fit = ("-fitt", "1", "-fitc", "16384", "-ub", "32", "--kv-lend", "on,off")
+    done = cli("exec", "--vram", "190MiB", "--idle", "llama-bench", *test, *fit, "-v")
+    assert [row["kv_lend"] for row in json.loads(done.stdout)] == ["on", "off"]
+    assert done.stderr.count("the unused KV cache holds") == 1
+
+
 def test_fit_params_counts_the_mtp_context_and_takes_an_order(cli, engine):
     args = ["-m", str(cut_model(MTP_FAMILY, 4)), "-c", "32768", "--fit-order", "ffn-only"]
     engine.use_cards([Card(3600 * MIB)])

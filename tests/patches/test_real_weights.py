@@ -11,8 +11,6 @@ from fitcheck.engine.server import serve
 from fitcheck.units import GIB, MIB
 from fitcheck.verify.budgets import stage_spans
 from fitcheck.verify.matrix import open_bench
-from tests.conftest import BUILD_DIR
-from tests.real_model import converted
 
 FLAGS = ["-c", "4096", "-fitt", "0", "--no-repack", "-t", "1"]
 STAGES = (1, 2, 3, 5)  # it has no MTP layer
@@ -24,8 +22,8 @@ QUESTION = (
 
 
 @pytest.fixture(scope="module")
-def model(llama_source):
-    return converted(llama_source, BUILD_DIR / "real-model")
+def model(smollm2_model):
+    return smollm2_model
 
 
 @pytest.fixture(scope="module")
