@@ -35,7 +35,8 @@ def command(
         typer.Option(
             metavar="NAME[,NAME...]",
             help=f"What to compare: {', '.join(ARM_NAMES)}, or your own as NAME='FLAGS'. "
-            "Repeatable. [default: all of them by depth; otherwise ffn and layers]",
+            "Repeatable. [default: by depth, all but output-first and the pinned ones; "
+            "otherwise ffn and layers]",
         ),
     ] = None,
     at: Annotated[

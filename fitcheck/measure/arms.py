@@ -5,16 +5,19 @@ from collections.abc import Iterable
 from fitcheck.engine import Inspection
 from fitcheck.engine.server import SERVING_FLAGS
 from fitcheck.measure.results import Arm
+from fitcheck.planning.lending import Loan, asks_to_lend
 from fitcheck.planning.placement import layer_map
 from fitcheck.planning.planner import place
 from fitcheck.planning.request import Request
+from fitcheck.units import to_mib
 
 _MODEL_FLAGS = ("-m", "-hf", "-hff")
 
 
 def make_arm(name: str, request: Request, depths: Iterable[int] = ()) -> tuple[Arm, Inspection]:
     placement, loaded = place(request)
-    line = request.line.parse(request.line.options.values(), placement.args)
+    loan = Loan.of(request, (placement, loaded)) if asks_to_lend(request) else None
+    line = request.line.parse(request.line.options.values(), loan.args if loan else placement.args)
     arm = Arm(
         name=name,
         args=line.without(*_MODEL_FLAGS, *SERVING_FLAGS).words,
@@ -28,6 +31,7 @@ def make_arm(name: str, request: Request, depths: Iterable[int] = ()) -> tuple[A
         host_mib=placement.host_mib,
         layer_map=layer_map(placement),
         depths=list(depths),
+        lent_mib=to_mib(loan.lending.tiers[0].size_bytes) if loan and loan.lending.tiers else 0,
     )
     return arm, loaded
 

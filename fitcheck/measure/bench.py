@@ -1,21 +1,34 @@
 """The arms of `fitcheck bench`: orders at equal VRAM."""
 
+import logging
 import shlex
 from collections.abc import Sequence
 
 from fitcheck.engine import Card
+from fitcheck.engine.builds import can_lend
 from fitcheck.errors import BadInputError
 from fitcheck.measure.arms import make_arm
 from fitcheck.measure.results import Arm, Method
 from fitcheck.measure.rig import Rig
 from fitcheck.measure.rivals import RIVALS, rival_flags
 from fitcheck.measure.timing import full_depth
+from fitcheck.planning.lending import LEND_FLAGS, Loan
+from fitcheck.planning.planner import place
 from fitcheck.planning.request import Request
 from fitcheck.units import MIB
 
 STOCK = "layers"
 ORDERS = ("ffn", "ffn-only", "weights", STOCK)
-ARM_NAMES = (*ORDERS, *RIVALS)
+LEND = "lend"
+_PINNED_FLAGS = ("--load-mode", "none")  # without mmap, the host's weights lie in pinned memory
+# The ladder's placement, run in other ways.
+_VARIANTS = {
+    LEND: LEND_FLAGS,
+    "pinned": _PINNED_FLAGS,
+    "lend-pinned": (*LEND_FLAGS, *_PINNED_FLAGS),
+}
+ARM_NAMES = (*ORDERS, *RIVALS, *_VARIANTS)
+_USUAL_ARMS = (*ORDERS, "pr-ladder", "n-cpu-ffn", "layer-by-layer")
 DEFAULT_CONTEXT = 32768
 
 _SIXTEEN_GB_CARD_BYTES = 15500 * MIB
@@ -30,6 +43,29 @@ def size_card(rig: Rig, request: Request) -> None:
         smaller_bytes = int(needed_bytes * _SHARE_THAT_FITS / MIB) * MIB
         is_large = needed_bytes > _SIXTEEN_GB_CARD_BYTES
         rig.resize(_SIXTEEN_GB_CARD_BYTES if is_large else smaller_bytes)
+
+
+def depth_arms(rig: Rig, request: Request, asked: Sequence[str], *, quick: bool) -> Sequence[str]:
+    """Those asked for, or else the usual ones, with `lend` among them where it can lend."""
+    lending = [name for name in asked if "--kv-lend" in _VARIANTS.get(name, ())]
+    if asked and not lending:
+        return asked
+    obstacle = _lending_obstacle(rig, request)
+    if asked and obstacle:
+        raise BadInputError(f"--arm {lending[0]}: {obstacle}")
+    if obstacle:
+        logging.getLogger(__name__).warning("The arm lend is left out: %s.", obstacle)
+    usual = ("ffn", STOCK) if quick else _USUAL_ARMS
+    return asked or [*usual, *[LEND] * (not obstacle)]
+
+
+def _lending_obstacle(rig: Rig, request: Request) -> str:
+    if rig.bin_dir and not can_lend(rig.bin_dir):
+        return f"the llama-server in {rig.bin_dir} has no --kv-lend; see `fitcheck patch`"
+    ladder = request.with_("--fit-order", "ffn")
+    placed = place(ladder)
+    # A model that fits whole gets a message of its own.
+    return Loan.of(ladder, placed).lending.obstacle if placed[0].stage else ""
 
 
 def by_depth(
@@ -86,9 +122,11 @@ def _needed_bytes(request: Request) -> int:
 
 
 def _arm(name: str, request: Request) -> Arm:
-    """`name` is an order, a rival, or NAME=FLAGS."""
+    """`name` is an order, a variant of the ladder, a rival, or NAME=FLAGS."""
     if name in ORDERS:
         flags = ["--fit-order", name]
+    elif name in _VARIANTS:
+        flags = ["--fit-order", "ffn", *_VARIANTS[name]]
     elif name in RIVALS:
         flags = rival_flags(name, request)
     elif "=" in name and not name.startswith("-"):

@@ -59,7 +59,7 @@ def measure(question: Question, rig: Rig, path: Path | None, progress: Progress)
         results = resumed(load(path), results, path)
     else:
         progress("planning", 0, 1)
-        results.arms, results.levers = _design(question, request, results.method)
+        results.arms, results.levers = _design(question, rig, request, results.method)
         require_ram(results.arms if question.kind != "map" else [])
         save(results, path)
 
@@ -131,11 +131,12 @@ def resumed(saved: Results, asked: Results, path: Path) -> Results:
     return saved
 
 
-def _design(question: Question, request: Request, method: Method) -> tuple[list[Arm], list[Lever]]:
+def _design(
+    question: Question, rig: Rig, request: Request, method: Method
+) -> tuple[list[Arm], list[Lever]]:
     if question.kind == "cost":
         return cost.design(request, method, lever_layers=4 if question.quick else 8)
-    everything = question.kind == "depth" and not question.quick
-    names = question.arms or (bench.ARM_NAMES if everything else ("ffn", bench.STOCK))
+    names = question.arms or ("ffn", bench.STOCK)
     if len({name.partition("=")[0] for name in names}) < len(names):
         raise BadInputError("--arm: two arms have the same name")
     if question.kind == "map":
@@ -146,6 +147,7 @@ def _design(question: Question, request: Request, method: Method) -> tuple[list[
     if question.kind == "context":
         quick_sizes = [max(1024, context // 4), context] if question.quick else []
         return bench.by_context(request, names, question.sizes or quick_sizes, method), []
+    names = bench.depth_arms(rig, request, question.arms, quick=question.quick)
     quick_sizes = [0, context] if question.quick else []
     return bench.by_depth(request, names, question.sizes or quick_sizes, method), []
 

@@ -88,6 +88,7 @@ class Arm(Struct):
     real_memory: RealMemory | None = None
     failure: str | None = None  # such as running out of memory
     setting: Setting | None = None
+    lent_mib: float = 0  # of the CPU's weights, with the cache empty
 
 
 class Lever(Struct, frozen=True):

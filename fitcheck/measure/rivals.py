@@ -35,10 +35,18 @@ def _layer_by_layer(weights: Weights) -> Steps:
     return [*steps, *_output_and_mtp(weights)]
 
 
+def _output_first(weights: Weights) -> Steps:
+    """The output tensor in place of the matrices that the ladder moves last."""
+    parts = (weights.ffn, weights.other_matrices)
+    matrices = (matrix for part in parts for i in weights.largest_ffn_first for matrix in part(i))
+    return [weights.output, *([matrix] for matrix in matrices)]
+
+
 RIVALS: dict[str, Callable[[Weights], Steps]] = {
     "pr-ladder": _pr_ladder,
     "n-cpu-ffn": _first_n,
     "layer-by-layer": _layer_by_layer,
+    "output-first": _output_first,
 }
 
 

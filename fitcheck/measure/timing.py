@@ -15,6 +15,8 @@ _DRAFT_RESERVE_TOKENS = 4
 _SPARE_TOKENS = 16  # for drafts, and the server's own reserve at the end of the context
 # Checkpoints and the prompt cache copy state to the host in the middle of a prefill.
 _SERVER_FLAGS = ("--ctx-checkpoints", "0", "--cache-ram", "0", "--no-warmup")
+# Only an arm with the flag lends. Unlike the flag, the variable does no harm to other builds.
+_VARIABLES = {"LLAMA_ARG_KV_LEND": "off"}
 _SPECULATION_FLAGS = ("--spec-type", "-md", "--model-draft", "--spec-draft-model")
 
 
@@ -54,7 +56,9 @@ class Timer:
         args = ["-m", str(self.model), *arm.args, *_SERVER_FLAGS]
         args += ["--slot-save-path", str(states_dir)] if states_dir else []
         rig = self.rig
-        with serve(args, rig.cards, bin_dir=rig.bin_dir, timeout_s=self.timeout_s) as server:
+        with serve(
+            args, rig.cards, bin_dir=rig.bin_dir, timeout_s=self.timeout_s, variables=_VARIABLES
+        ) as server:
             chat = _Chat(server, states_dir, speculates)
             chat.extend(min(self.method.prefill_tokens, *arm.depths), generate=2)  # warm-up
             chat.tokens = []
@@ -98,7 +102,7 @@ class _Chat:
 
     def extend(self, length: int, generate: int) -> Any:
         """Grow the prompt to `length`, generate, and return the server's timings."""
-        prompt = self.tokens + _filler(len(self.tokens), length)
+        prompt = self.tokens + filler(len(self.tokens), length)
         request = {
             "prompt": prompt,
             "n_predict": generate,
@@ -144,9 +148,9 @@ class _Chat:
             except ServerError:
                 self.states_dir = None  # this arm's cache is of another type or layout
             else:
-                self.tokens = _filler(0, length)
+                self.tokens = filler(0, length)
 
 
-def _filler(start: int, end: int) -> list[int]:
+def filler(start: int, end: int) -> list[int]:
     """Ordinary tokens of any vocabulary, in an order that does not soon repeat."""
     return [300 + position * position % 1009 for position in range(start, end)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from fitcheck.engine import Engine, Fit, Header, Inspection
-from fitcheck.engine.results import Settings
+from fitcheck.engine.results import Lending, Settings
 from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.models.files import builtin_name, check_gguf, check_model, find_model
 from fitcheck.planning.command_line import CommandLine
@@ -74,13 +74,16 @@ class Request:
             flags = ["-c", str(fit.context)] if fit.context else []
         else:
             flags = fit.flags
-        return self.line.without("--fit-order", "-fitc").with_(*flags, "-fit", "off")
+        return self.line.without("--fit-order", "-fitc", "--kv-lend").with_(*flags, "-fit", "off")
 
     def inspect(self, line: CommandLine, *, trace: bool = False) -> Inspection:
         try:
             return self.engine.inspect(_for_engine(line), trace=trace)
         except FitcheckError as error:
             raise type(error)(f"{self.settings.model}: {error}") from error
+
+    def lending(self, line: CommandLine, depths: Sequence[int]) -> Lending:
+        return self.engine.lending(_for_engine(line), depths)
 
 
 def _has_mtp(header: Header) -> bool:

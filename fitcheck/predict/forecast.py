@@ -10,12 +10,14 @@ from fitcheck.engine import Inspection
 from fitcheck.errors import BadInputError
 from fitcheck.planning import Placement, Plan
 from fitcheck.planning.diagnosis import Diagnosis, diagnose
+from fitcheck.planning.lending import Loan
 from fitcheck.planning.planner import Placed, assemble, place, place_stock
 from fitcheck.planning.request import Request
 from fitcheck.predict.hardware import Hardware
 from fitcheck.predict.model import Speed, generation_tps, predict, rounded, seconds
 from fitcheck.predict.setup import Setup
 from fitcheck.predict.work import Work
+from fitcheck.units import to_mib
 
 ORDERS = ("ffn", "layers", "ffn-only", "weights")  # in a tie, the first wins
 
@@ -36,10 +38,22 @@ class Prediction(Struct, frozen=True, kw_only=True):
     choice: Choice | None
 
 
+class LentTier(Struct, frozen=True):
+    cells: int  # it serves while the cache holds at most this many tokens
+    lent_mib: float
+
+
+class PredictedLending(Struct, frozen=True):
+    args: list[str]  # for a patched llama-server
+    tiers: list[LentTier]
+    predicted: list[Speed]
+
+
 class PredictedPlan(Plan, frozen=True, kw_only=True):
     predicted: list[Speed]
     prediction: Prediction
     diagnosis: Diagnosis
+    lending: PredictedLending | None = None
 
 
 def forecast_request(request: Request, setup: Setup, depth: int | None = None) -> PredictedPlan:
@@ -50,6 +64,7 @@ def forecast_request(request: Request, setup: Setup, depth: int | None = None) -
     context = ours[1].sequence_context
     notes = [*setup.notes(), *_notes(ours[1], depth)]
     choice = None
+    to_lend = ours  # --depth chooses for builds that cannot lend
     if depth is not None:
         if depth > context and request.settings.context:
             raise BadInputError(f"--depth: {depth:,} is past one chat's context of {context:,}")
@@ -63,6 +78,8 @@ def forecast_request(request: Request, setup: Setup, depth: int | None = None) -
     diagnosis = diagnose(request, ours[1], host)
     notes += card_name_notes([plan, diagnosis.corrected or plan])
     depths = sorted({*usual_depths(context), depth or 0})
+    lending, lending_notes = _lending(request, to_lend, hardware, depths)
+    notes += lending_notes
     return PredictedPlan(
         **structs.asdict(structs.replace(plan, notes=plan.notes + notes)),
         predicted=[predict(ours[1], hardware, each) for each in depths],
@@ -73,7 +90,24 @@ def forecast_request(request: Request, setup: Setup, depth: int | None = None) -
             choice=choice,
         ),
         diagnosis=diagnosis,
+        lending=lending,
     )
+
+
+def _lending(
+    request: Request, placed: Placed, hardware: Hardware, depths: list[int]
+) -> tuple[PredictedLending | None, list[str]]:
+    """The prediction, or a note on why there is none."""
+    if request.line.has("--kv-lend") and request.settings.kv_lend == "off":
+        return None, ["No lending, as you asked. On a patched build, add --kv-lend off again."]
+    if not placed[0].fits:
+        return None, ["No lending: it starts from a placement that fits."]
+    loan = Loan.of(request, placed, depths)
+    if loan.lending.obstacle:
+        return None, [f"No lending: {loan.lending.obstacle}."]
+    tiers = [LentTier(tier.cells, to_mib(tier.size_bytes)) for tier in loan.lending.tiers]
+    speeds = [predict(loan.at(depth), hardware, depth) for depth in depths]
+    return PredictedLending(loan.args, tiers, speeds), []
 
 
 def card_name_notes(placements: Iterable[Placement]) -> Iterator[str]:

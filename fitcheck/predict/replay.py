@@ -10,6 +10,7 @@ from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.models import find_model
 from fitcheck.models.requantize import requantized
 from fitcheck.planning.command_line import CommandLine
+from fitcheck.planning.lending import Loan, asks_to_lend
 from fitcheck.planning.planner import place
 from fitcheck.planning.request import Request
 from fitcheck.predict.fitting import Observation
@@ -77,14 +78,16 @@ def _curve(engine: Engine, table: Table, rows: list[Row]) -> Curve:
     if deepest > loaded.sequence_context:
         raise BadInputError(f"depth {deepest:,} is past the context of {loaded.sequence_context:,}")
 
-    work = Work.of(loaded)
+    depths = [row.depth for row in rows]
+    loan = Loan.of(request, (placement, loaded), depths) if asks_to_lend(request) else None
+    works = [Work.of(loan.at(depth) if loan else loaded) for depth in depths]
     threads = request.settings.threads if _states_threads(line) else None
     moves_weights = _moves_weights(loaded)
     return Curve(
         rows=rows,
         observations=[
             Observation(work, row.depth, row.tg, row.pp, threads, table.is_host_share)
-            for row in rows
+            for row, work in zip(rows, works, strict=True)
         ],
         args=shlex.join(words),
         setting=frozenset((each.option.flags[0], *each.values) for each in unplaced),

@@ -27,10 +27,14 @@ def print_advice(advice: Advice, out: Console, program: str = "llama-server") ->
     paragraph(*_rejections(advice), *_speculation(advice.speculation))
     paragraph(*(_context(context, advice.min_tps) for context in advice.contexts))
     paragraph(*hardware_lines(advice.hardware), *(f"Note: {note}" for note in advice.notes))
+    if lent := advice.best_lending:
+        paragraph(f"On a patched llama-server, with the same quality and context ({lent.change}):")
+        paragraph(shlex.join([program, *lent.plan.args]))
     if best := advice.best:
         paragraph(
             "`fitcheck plan` with a row's flags gives its command, and --json gives them all.",
-            f"The fastest that costs neither quality nor context ({best.change}):",
+            f"The fastest {'without lending ' * bool(lent)}that costs neither quality nor context "
+            f"({best.change}):",
         )
         paragraph(shlex.join([program, *best.plan.args]))
     elif any(option.runs and option.costs != "hardware" for option in advice.options):

@@ -12,13 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from fitcheck.measure.bench import STOCK
+from fitcheck.measure.bench import LEND, STOCK
 from fitcheck.measure.results import Arm, Results
 from fitcheck.measure.summary import Phase, Spread, costs, crossover_depth, lever_name, stock_for
 from fitcheck.report.measurements import arm_name, caption, is_host_share, speed, unit
 from fitcheck.report.tuning_chart import draw_sweeps
 
-_OURS, _STOCK, _NEUTRAL = "#0072b2", "#d55e00", "#8a8a8a"
+_OURS, _LEND, _STOCK, _NEUTRAL = "#0072b2", "#009e73", "#d55e00", "#8a8a8a"
+_CURVES = (LEND, "ffn", STOCK)
 _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -58,7 +59,7 @@ def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
         yield "", _costs(results)
     else:
         yield "", _curves(results)
-        if results.kind == "depth" and len(results.arms) > 2:
+        if results.kind == "depth" and len({arm.name for arm in results.arms} - {LEND}) > 2:
             yield "-orders", _orders(results)
 
 
@@ -70,7 +71,7 @@ def _frame(results: Results, title: str, panels: int) -> tuple[Figure, list[Axes
 
 
 def _colour(name: str) -> str | None:
-    return {"ffn": _OURS, STOCK: _STOCK}.get(name)
+    return {"ffn": _OURS, LEND: _LEND, STOCK: _STOCK}.get(name)
 
 
 def _axis_label(results: Results) -> str:
@@ -112,7 +113,7 @@ def _curves(results: Results) -> Figure:
     figure, panels = _frame(results, title, 2)
     names = list(dict.fromkeys(arm.name for arm in results.arms))
     if by_depth and {"ffn", STOCK} <= set(names):
-        names = ["ffn", STOCK]  # the others have a chart of their own
+        names = [name for name in _CURVES if name in names]  # the others have a chart of their own
     phases: tuple[Phase, ...] = ("generation", "prefill")
     for axes, phase in zip(panels, phases, strict=True):
         for name in names:
@@ -126,7 +127,7 @@ def _curves(results: Results) -> Figure:
     for arm in results.arms:
         stock = stock_for(results, arm)
         if by_depth and arm.name == "ffn" and stock and (depth := crossover_depth(arm, stock)):
-            label = f"crossover at {round(depth, -2):,}"
+            label = f"ffn overtakes stock at {round(depth, -2):,}"
             panels[0].axvline(depth, color=_NEUTRAL, linestyle=":", label=label)
     panels[0].legend()
     return figure

@@ -160,6 +160,11 @@ def _placements(results: Results) -> Section:
             ]
             for arm in results.arms
         ],
+        [
+            f"{arm.name}: with the cache empty, {arm.lent_mib:,.0f} MiB of those run on the card."
+            for arm in results.arms
+            if arm.lent_mib
+        ],
     )
 
 

@@ -49,6 +49,9 @@ def print_plan(plan: Plan, out: Console, program: str = "llama-server") -> None:
     out.print(verdict(plan), style="green" if plan.fits else "red", soft_wrap=True)
     print_notes(plan.notes, out)
     diagnosis = plan.diagnosis if isinstance(plan, PredictedPlan) else Diagnosis([], None)
+    if isinstance(plan, PredictedPlan) and plan.lending:
+        out.print("\nWith lending, on a patched llama-server:\n")
+        out.print(shlex.join([program, *plan.lending.args]), soft_wrap=True)
     if plan.fits or not diagnosis.corrected:
         out.print("\nThe same placement on any llama-server, patched or not:\n")
         out.print(shlex.join([program, *plan.args]), soft_wrap=True)

@@ -17,18 +17,36 @@ def print_prediction(plan: PredictedPlan, out: Console) -> None:
     prediction = plan.prediction
     curves = {"stock": prediction.stock, "fitcheck": plan.predicted}
     if prediction.stock == plan.predicted:
-        curves = {"": plan.predicted}
-    headings = [
-        f"{phase}\n{name}".strip() for phase in ("generation", "prefill") for name in curves
-    ]
-    speeds = table(f"Tokens/s, {prediction.label}", *headings)
-    for row in zip(*curves.values(), strict=True):
-        prefills = [tokens_per_s(speed.pp) for speed in row]
-        speeds.add_row(f"at depth {row[0].depth:,}", *map(generation_with_range, row), *prefills)
-    out.print(speeds)
-    out.print()
-    for line in [*_conclusions(plan), *hardware_lines(prediction.hardware)]:
+        curves = {"stock" if plan.lending else "": plan.predicted}
+    if plan.lending:
+        curves["lending"] = plan.lending.predicted
+    # Side by side, three curves of both would not fit 80 columns.
+    for phases in [["generation"], ["prefill"]] if len(curves) > 2 else [["generation", "prefill"]]:
+        headings = [f"{phase}\n{name}".strip() for phase in phases for name in curves]
+        speeds = table(f"Tokens/s, {prediction.label}", *headings)
+        for row in zip(*curves.values(), strict=True):
+            cells = [_cell(speed, phase) for phase in phases for speed in row]
+            speeds.add_row(f"at depth {row[0].depth:,}", *cells)
+        out.print(speeds)
+        out.print()
+    for line in [*_conclusions(plan), *_lending_lines(plan), *hardware_lines(prediction.hardware)]:
         out.print(line, soft_wrap=True)
+
+
+def _cell(speed: Speed, phase: str) -> str:
+    return generation_with_range(speed) if phase == "generation" else tokens_per_s(speed.pp)
+
+
+def _lending_lines(plan: PredictedPlan) -> Iterator[str]:
+    if plan.lending:
+        first = plan.lending.tiers[0]
+        pairs = zip(plan.lending.predicted, plan.prediction.stock, strict=True)
+        gains = [ours.tg / stock.tg for ours, stock in pairs]
+        yield (
+            f"With lending, {first.lent_mib:,.0f} MiB of the CPU's weights run on the card up to "
+            f"{first.cells:,} tokens (planned), and generation is predicted at {min(gains):.2f} "
+            f"to {max(gains):.2f} times stock's."
+        )
 
 
 def tokens_per_s(value: float) -> str:
@@ -67,4 +85,5 @@ def _conclusions(plan: PredictedPlan) -> Iterator[str]:
         yield "fitcheck is predicted to generate faster than stock at every depth."
     else:
         depth = int(float(f"{prediction.crossover_depth:.2g}"))
-        yield f"They cross at about {depth:,} tokens: before that, stock is faster."
+        unlent = " than fitcheck without lending" if plan.lending else ""
+        yield f"They cross at about {depth:,} tokens: before that, stock is faster{unlent}."

@@ -7,7 +7,16 @@ from rich.table import Table
 
 from fitcheck.predict.study.results import Study
 from fitcheck.predict.study.stage_2 import Evidence
-from fitcheck.predict.study.summary import NEAR_BEST, TIE, Group, Summary, Tally, summarise
+from fitcheck.predict.study.summary import (
+    LEND_LOSS,
+    NEAR_BEST,
+    TIE,
+    Group,
+    LendSummary,
+    Summary,
+    Tally,
+    summarise,
+)
 from fitcheck.report.console import table
 
 
@@ -21,7 +30,8 @@ def headlines(study: Study) -> list[str]:
     summary = summarise(study)
     if not summary:
         return [scope]
-    return [scope, *_against_stock(summary), *_always_losing(study, summary), *_questions(summary)]
+    unlent = [*_against_stock(summary), *_always_losing(study, summary), *_questions(summary)]
+    return [scope, *_lending(summary.lend), *unlent]
 
 
 def stage_2_lines(measured: Sequence[Evidence]) -> Iterator[str]:
@@ -42,9 +52,33 @@ def print_study(study: Study, measured: Sequence[Evidence], out: Console) -> Non
     if summary := summarise(study):
         out.print(_groups(study, summary))
         out.print()
+        if summary.lend and summary.lend.losses:
+            out.print(_lend_losses(study, summary.lend))
+            out.print()
     refusals = (f"Not loaded: {reason}" for reason in study.refused)
     for line in [*headlines(study), *stage_2_lines(measured), *refusals]:
         out.print(line, soft_wrap=True)
+
+
+def _lending(lend: LendSummary | None) -> Iterator[str]:
+    if lend and (empty := lend.by_depth[0]) and lend.prefill:
+        yield (
+            f"With lending, ffn is behind stock by over {LEND_LOSS:.0%} at some depth in "
+            f"{lend.losing_share:.1%} of cells. With the cache empty it {_outcome(empty)}, and in "
+            f"prefill it {_outcome(lend.prefill)}. The rest is without lending."
+        )
+
+
+def _lend_losses(study: Study, lend: LendSummary) -> Table:
+    result = table(f"Where lending loses, {study.label}", "Cause", "Cells", "Worst", text_columns=2)
+    for loss in lend.losses:
+        result.add_row(
+            f"{loss.model}, {loss.context:,} in {loss.cache_type}, {loss.card}",
+            loss.cause,
+            str(loss.cells),
+            f"{loss.worst:.2f}x at {loss.worst_depth_share:.0%} full",
+        )
+    return result
 
 
 def _against_stock(summary: Summary) -> Iterator[str]:

@@ -7,11 +7,11 @@ from typer.testing import CliRunner
 from fitcheck.cli import build_app, report
 from fitcheck.models.weights import generated
 from fitcheck.verify import run_matrix
-from tests.measure.tiny import tiny_spec
+from fitcheck.verify.shapes import small_spec
 
 
 def test_the_report_has_every_part_and_needs_no_other_file(engine, tmp_path, monkeypatch):
-    model = str(generated(engine, tiny_spec()))
+    model = str(generated(engine, small_spec()))
     # The whole matrix has tests of its own.
     monkeypatch.setattr(report, "run_matrix", lambda _, progress: run_matrix([model], progress))
     run = functools.partial(CliRunner().invoke, build_app(["report"]), catch_exceptions=False)

@@ -5,8 +5,10 @@ import shlex
 from fitcheck.engine.programs import environment, program_path
 
 
-def stock_build(folder, cards, serving='"$server" "$@"'):
+def stock_build(folder, cards, serving='"$server" "$@"', lends=False):
     """A script around our simulated server that, like stock, knows no --fit-order.
+
+    Its help names --kv-lend only if it `lends`.
 
     It runs `serving` in place of a server, and notes each such start in `folder`/starts.
     """
@@ -19,6 +21,7 @@ export {exports}
 server={shlex.quote(str(program_path("llama-server", cards)))}
 case "$*" in
   --version | --list-devices) exec "$server" "$@" ;;
+  --help) echo "--fit{" --kv-lend" * lends}"; exit ;;
   *--fit-order*) echo "error: invalid argument: --fit-order"; exit 1 ;;
 esac
 printf '%s\\n' "$*" >> "$(dirname "$0")/starts"

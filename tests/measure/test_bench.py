@@ -16,15 +16,15 @@ from fitcheck.models.cache import skeleton
 from fitcheck.models.weights import generated
 from fitcheck.planning.request import Request
 from fitcheck.units import MIB
+from fitcheck.verify.shapes import small_spec
 from tests.measure.builds import starts_of, stock_build
-from tests.measure.tiny import tiny_spec
 
 CARD_MIB = 100
 
 
 @pytest.fixture
 def words(engine):
-    return [str(generated(engine, tiny_spec())), "-c", "2048", "-fitt", "0", "-t", "1"]
+    return [str(generated(engine, small_spec())), "-c", "2048", "-fitt", "0", "-t", "1"]
 
 
 @pytest.fixture
@@ -45,7 +45,30 @@ def test_every_arm_meets_at_equal_vram(engine):
     largest_step_mib = 270  # a layer with its cache
     assert all(0 <= 7500 - 1024 - arm.vram_mib < largest_step_mib for arm in arms)
     assert [arm.name for arm in arms if arm.cpu_kv_mib] == ["layers"]
-    assert all(arm.args[-2:] == ["-fit", "off"] for arm in arms)
+    assert all("-fit off" in " ".join(arm.args) for arm in arms)
+
+    by_name = {arm.name: arm for arm in arms}
+    ffn, lend, pinned = (by_name[name] for name in ("ffn", "lend", "pinned"))
+    assert lend.args == [*ffn.args, "--kv-lend", "on"]
+    assert (ffn.lent_mib, lend.lent_mib) == (0, lend.cpu_weights_mib)
+    assert set(pinned.args) - set(ffn.args) == {"--load-mode", "none"}
+    assert [name for name, arm in by_name.items() if arm.layer_map[-1] == "w"] == ["output-first"]
+
+
+def test_only_the_arm_lend_lends(cli, words, tmp_path):
+    serving = '"$server" "$@" 2>> "$(dirname "$0")/log"'
+    build = stock_build(tmp_path / "bin", [Card(CARD_MIB * MIB, idle=True)], serving, lends=True)
+    done = cli("bench", *words, "--llama-bin", build, "--quick", "--out", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    assert [arm.name for arm in load(tmp_path / "out.json").arms] == ["ffn", "layers", "lend"]
+    assert (build / "log").read_text().count("the unused KV cache holds") == 3
+
+
+def test_where_nothing_can_be_lent_the_arm_is_left_out_or_refused(bench, caplog):
+    with pytest.raises(BadInputError, match=r"--arm lend: .*-kvu"):
+        bench(more=["-np", "2"], arms=["lend"])
+    assert [arm.name for arm in bench(more=["-np", "2"]).arms] == ["ffn", "layers"]
+    assert "-kvu" in caplog.text
 
 
 def test_an_arm_that_runs_out_of_memory_is_a_result(bench):
@@ -76,16 +99,16 @@ def test_ctrl_c_loses_nothing_and_the_same_command_resumes(cli, words, tmp_path)
     # A test run in the background inherits an ignored SIGINT.
     heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as run:
-        next(line for line in run.stderr if line.startswith("[2/6]"))
+        next(line for line in run.stderr if line.startswith("[2/9]"))
         run.send_signal(signal.SIGINT)
         assert "resumes" in run.stderr.read()
     kept = [sample for arm in load(out).arms for sample in arm.samples]
-    assert 4 <= len(kept) < 12
+    assert 4 <= len(kept) < 18
 
     done = cli(*words)
 
     final = [sample for arm in load(out).arms for sample in arm.samples]
-    assert len(final) == 12 and set(kept) < set(final)
+    assert len(final) == 18 and set(kept) < set(final)
     assert "figures are kept" in done.stderr
     assert json.loads(done.stdout)["against_stock"][0]["arm"] == "ffn"
 
@@ -102,7 +125,7 @@ def test_another_model_of_the_same_name_does_not_resume(cli, tmp_path):
     def run(n_layers):
         model = tmp_path / str(n_layers) / "model.gguf"
         model.parent.mkdir()
-        model.symlink_to(skeleton(tiny_spec(n_layers=n_layers)))
+        model.symlink_to(skeleton(small_spec(n_layers=n_layers)))
         return cli("bench", model, "-fitt", "0", "--view", "map", cwd=tmp_path)
 
     assert run(2).returncode == 0
@@ -122,4 +145,5 @@ def test_a_users_stock_build_gets_fixed_flags(cli, words, tmp_path):
     done = cli("bench", *words, "--llama-bin", build, "--quick", "--out", tmp_path / "out.json")
     assert done.returncode == 0, done.stderr
     assert ["-fit off" in start for start in starts_of(build)] == [True] * 6
+    assert "has no --kv-lend" in done.stderr
     assert "tokens/s" not in done.stdout  # its card is idle, so this is still the host's share

@@ -11,15 +11,14 @@ from fitcheck.measure.summary import costs
 from fitcheck.models.weights import generated
 from fitcheck.report.console import console
 from fitcheck.report.measurements import sections
-from fitcheck.verify.shapes import MTP_FAMILY
-from tests.measure.tiny import tiny_spec
+from fitcheck.verify.shapes import MTP_FAMILY, small_spec
 
 pytestmark = pytest.mark.cost
 
 
 def test_every_lever_is_measured(engine, tmp_path, capsys):
     chosen = shlex.split(os.environ.get("FITCHECK_COST_MODEL", ""))
-    small = tiny_spec(MTP_FAMILY, ffn_width=2048)
+    small = small_spec(MTP_FAMILY, ffn_width=2048)
     words = chosen or [str(generated(engine, small)), "-c", "1024", "-t", "1"]
     with open_rig() as rig:
         question = Question("cost", words, quick=not chosen)

@@ -7,7 +7,7 @@ from gguf import GGUFReader, dequantize
 from fitcheck import builtin_names, find_model
 from fitcheck.models import builtin_spec
 from fitcheck.models.weights import generated
-from tests.measure.tiny import tiny_spec
+from fitcheck.verify.shapes import small_spec
 
 
 def test_models_lists_all_23(cli):
@@ -28,7 +28,7 @@ def test_a_skeleton_is_as_long_as_the_real_file_and_takes_no_disk(name):
 
 
 def test_generated_weights_have_no_holes_and_no_zeros(engine):
-    path = generated(engine, tiny_spec())
+    path = generated(engine, small_spec())
     assert path.stat().st_blocks * 512 >= path.stat().st_size
     for tensor in GGUFReader(path).tensors:
         values = dequantize(tensor.data[-4:], tensor.tensor_type)

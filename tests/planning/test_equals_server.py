@@ -12,12 +12,11 @@ from fitcheck.models.cache import skeleton
 from fitcheck.models.projector import projector_skeleton
 from fitcheck.units import MIB
 from fitcheck.verify.matrix import matrix_names
-from fitcheck.verify.shapes import MTP_FAMILY
-from tests.measure.tiny import tiny_spec
+from fitcheck.verify.shapes import MTP_FAMILY, small_spec
 
 
 def servable(n_layers):
-    return skeleton(tiny_spec(MTP_FAMILY, n_layers), vocabulary=True)
+    return skeleton(small_spec(MTP_FAMILY, n_layers), vocabulary=True)
 
 
 def extras(case):

@@ -33,6 +33,33 @@ def test_a_small_study_accounts_for_every_card_and_machine():
         assert cell.to_stock[0] < 1 < cell.to_stock[-1]
         assert cell.to_ffn_only[0] < 1 < cell.to_ffn_only[-1]
         assert cell.refit_at_first > cell.refit_overall > 1
+        assert cell.lend_to_stock[0] > cell.to_stock[0] or "64-core" in cell.host
+        assert cell.lend_to_stock[-1] == cell.to_stock[-1]
+    assert case.lent_excess_mib[0] < 0 < case.lent_excess_mib[-1]
+
+
+def test_the_cells_where_lending_loses_are_listed_with_their_cause():
+    study = load_study(SAVED)
+    assert summarise(study).lend is None
+    first = study.cases[0]
+
+    def case(model, worst, **fields):
+        curves = ([1, worst, 2, 2, 2], [0.98, 1, 2, 2, 2])
+        cells = [replace(first.cells[0], lend_to_stock=c, lend_prefill_to_stock=1) for c in curves]
+        return replace(first, model=model, cells=cells, **fields)
+
+    cases = [
+        case("level", 0.97),
+        case("heavy", 0.9, lent_excess_mib=[0, 300, 0, 0, 0]),
+        case("unlent", 0.5, lending_obstacle="no cache"),
+    ]
+    study = replace(study, cases=cases)
+    losses = summarise(study).lend.losses
+    assert [(loss.model, loss.cells, loss.worst_depth_share, loss.cause) for loss in losses] == [
+        ("unlent", 1, 0.0625, "no cache"),
+        ("heavy", 1, 0.0625, "the CPU keeps 300 MiB more weights than under stock"),
+    ]
+    assert "by over 3% at some depth in 33.3% of cells" in " ".join(headlines(study))
 
 
 def test_the_search_beats_a_bad_placement_with_one_that_fits(engine):

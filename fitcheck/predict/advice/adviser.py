@@ -29,19 +29,20 @@ def advise(
     request, placed, notes = _starting_point(request, depth)
     ranked_depth = placed[1].sequence_context // 2 if depth is None else depth
     trials = Trials(request, placed, hardware, host, ranked_depth)
+    given = trials.given  # now, since it may need the engine, which a worker is about to take
     with open_workers(trials, setup) as workers:
         keeping = workers.start(lambda each: _keeping(each, min_tps))  # the longest comes first
         on_card = workers.start(_on_card)
         switched = workers.start(Trials.speculation)
         ranking = rank(trials, workers, with_stock_order=depth is not None)
-        notes += card_name_notes(option.plan for option in (trials.given, *ranking.options))
+        notes += card_name_notes(option.plan for option in (given, *ranking.options))
         return Advice(
             labels={"plan": "planned", "predicted": "predicted"},
             model=request.name,
             hardware=hardware,
             depth=ranked_depth,
             min_tps=min_tps,
-            given=trials.given,
+            given=given,
             options=ranking.options,
             speculation=_speculation(switched, ranking),
             rejected=ranking.rejected,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fitcheck.engine import Header, Inspection
+from fitcheck.planning.lending import LEND_FLAGS
 from fitcheck.predict.advice.results import Cost
 from fitcheck.units import MIB
 
@@ -39,6 +40,9 @@ class Change:
 
 
 AS_GIVEN = Change("as-given", "as given", (), "nothing", "")
+LEND = Change(
+    "lend", "lending", LEND_FLAGS, "convenience", "needs a llama-server with fitcheck's patches"
+)
 STOCK_ORDER = Change(
     "stock-order",
     "stock's order",

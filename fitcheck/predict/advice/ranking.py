@@ -72,13 +72,17 @@ def rank(trials: Trials, workers: Workers, *, with_stock_order: bool) -> Ranking
         return ranking
 
     has_ladder = with_stock_order and not loaded.experts and len(loaded.cards) == 1
-    alone, later = start(freeing), start([*quants, *[changes.STOCK_ORDER] * has_ladder])
+    may_lend = not trials.request.line.has("--kv-lend")  # else that is decided
+    others = [*quants, *[changes.STOCK_ORDER] * has_ladder, *[changes.LEND] * may_lend]
+    alone, later = start(freeing), start(others)
     cards = workers.start(lambda each: list(each.another_card()))
     ranking.collect(alone)
     gains = {option.name: option.gain for option in ranking.options}
     combined = [c for c in freeing if gains.get(c.name, 0) >= _COMBINED_FROM.get(c.name, inf)]
     if len(combined) > 1:
         later |= start([changes.together("together", combined)])
+    if combined and may_lend:
+        later |= start([changes.together("together-lend", [*combined, changes.LEND])])
     if combined and "q8-cache" in gains:
         later |= start([changes.together("together-q8", [*combined, *changes.q8_cache(loaded)])])
     ranking.collect(later)

@@ -64,9 +64,23 @@ class Advice(Struct, frozen=True, kw_only=True):
 
     @property
     def best(self) -> Option | None:
-        """The fastest that runs on this hardware, and costs neither quality nor context."""
-        free = [o for o in (self.given, *self.options) if o.costs in ("nothing", "convenience")]
-        return max((o for o in free if o.runs), key=lambda o: o.predicted.tg, default=None)
+        """The fastest that runs on this hardware and build, at no cost in quality or context."""
+        return self._fastest_free(adds_lending=False)
+
+    @property
+    def best_lending(self) -> Option | None:
+        """The same for a patched build, where that is faster."""
+        lent, best = self._fastest_free(adds_lending=True), self.best
+        return None if lent and best and lent.predicted.tg <= best.predicted.tg else lent
+
+    def _fastest_free(self, *, adds_lending: bool) -> Option | None:
+        free = [
+            option
+            for option in (self.given, *self.options)
+            if option.runs and option.costs in ("nothing", "convenience")
+            if ("--kv-lend" in option.flags) == adds_lending
+        ]
+        return max(free, key=lambda option: option.predicted.tg, default=None)
 
     @property
     def has_answer(self) -> bool:

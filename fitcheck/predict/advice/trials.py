@@ -14,9 +14,11 @@ from fitcheck.engine import Card
 from fitcheck.engine.cards import MAX_CARDS
 from fitcheck.engine.results import Device
 from fitcheck.engine.stand_in import StandIn
+from fitcheck.errors import BadInputError
 from fitcheck.models.requantize import requantized
 from fitcheck.planning.extras import SPECULATION_FLAGS, speculation
 from fitcheck.planning.host import Host
+from fitcheck.planning.lending import Loan, asks_to_lend
 from fitcheck.planning.planner import Placed, place
 from fitcheck.planning.request import Request
 from fitcheck.predict.advice.changes import (
@@ -43,13 +45,15 @@ class Trials:
 
     @cached_property
     def given(self) -> Option:
-        return self._option(AS_GIVEN, self.placed, self.hardware)
+        return self._option(
+            AS_GIVEN, self._lent(AS_GIVEN, self.request, self.placed), self.hardware
+        )
 
     def of(self, change: Change) -> Option:
         line = self.request.line.with_(*change.flags)
         if change.quant:
             line = line.without("-hf", "-hff").with_("-m", str(self._in_quant(change)))
-        return self._option(change, place(self.request.changed(line), trace=True), self.hardware)
+        return self._tried(change, self.request.changed(line))
 
     def another_card(self) -> Iterator[Option]:
         """One more like the last, on the same link and in the x4 slot that many boards have."""
@@ -83,8 +87,7 @@ class Trials:
             has_mtp = any(".nextn." in tensor.name for tensor in self.request.header.tensors)
             kind, value = ("MTP", "draft-mtp") if has_mtp else ("n-gram speculation", "ngram-mod")
             change = Change("speculation-on", f"{kind} on", ("--spec-type", value), "nothing", "")
-        placed = place(self.request.changed(line.with_(*change.flags)), trace=True)
-        switched = self._option(change, placed, self.hardware)
+        switched = self._tried(change, self.request.changed(line.with_(*change.flags)))
         is_on = not change.flags
         return Speculation(kind, is_on, switched, round(switched.gain ** (1 if is_on else -1), 3))
 
@@ -101,6 +104,21 @@ class Trials:
     def _in_quant(self, change: Change) -> Path:
         assert change.quant
         return requantized(self.request.engine, Path(self.request.settings.model), change.quant)
+
+    def _tried(self, change: Change, request: Request) -> Option:
+        placed = self._lent(change, request, place(request, trace=True))
+        return self._option(change, placed, self.hardware)
+
+    def _lent(self, change: Change, request: Request, placed: Placed) -> Placed:
+        """Where the command line lends, the placement as it is at this depth."""
+        if not asks_to_lend(request):
+            return placed
+        loan = Loan.of(request, placed, [self.depth])
+        if not loan.lending.obstacle:
+            return structs.replace(placed[0], args=loan.args), loan.at(self.depth)
+        if "--kv-lend" in change.flags:
+            raise BadInputError(loan.lending.obstacle)
+        return placed
 
     def _option(self, change: Change, placed: Placed, hardware: Hardware) -> Option:
         speed = predict(placed[1], hardware, self.depth)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fitcheck.engine import Card, Engine
 from fitcheck.errors import BadInputError
 from fitcheck.measure.moves import Weights
+from fitcheck.planning.lending import Loan
 from fitcheck.planning.planner import place
 from fitcheck.planning.request import Request
 from fitcheck.predict.gpus import Gpu, find_gpu
@@ -23,6 +24,8 @@ class Rivals:
     stock: Work
     ffn_only: Work | None  # where the ladder goes past the FFNs
     searched: list[Work]
+    lent: list[Work]  # the ladder with lending on, at each of the study's depths
+    lending_obstacle: str
 
 
 @dataclass
@@ -74,4 +77,8 @@ def _rivals(request: Request, weights: Weights, gpu: Gpu) -> Rivals | None:
     # A wider link makes a cache on the CPU cheaper, so the best placement may differ by link.
     extremes = [machines[host, link] for host in grid.EXTREME_HOSTS for link in grid.EXTREME_LINKS]
     searched = Search(request, weights, ladder, stock).run(extremes)
-    return Rivals(placement.stage, Work.of(ladder), Work.of(stock), ffn_only, searched)
+    depths = grid.depths_of(ladder.sequence_context)
+    loan = Loan.of(request, (placement, ladder), depths)
+    lent = [Work.of(loan.at(depth)) for depth in depths]
+    works = (Work.of(ladder), Work.of(stock), ffn_only, searched, lent)
+    return Rivals(placement.stage, *works, loan.lending.obstacle)

@@ -43,6 +43,10 @@ def contexts_of(model: str) -> list[int]:
     return sorted({min(context, trained) for context in CONTEXTS})
 
 
+def depths_of(context: int) -> list[int]:
+    return [round(share * context) for share in DEPTH_SHARES]
+
+
 def machines(gpu: Gpu) -> dict[tuple[str, str], Hardware]:
     """By host and link."""
     return {

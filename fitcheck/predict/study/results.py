@@ -11,7 +11,7 @@ from fitcheck.saved import read_saved, write_saved
 FORMAT = 1
 
 
-class Cell(Struct, frozen=True, array_like=True):
+class Cell(Struct, frozen=True, array_like=True, omit_defaults=True):
     """One case on one host and link. A ratio is the speed of `ffn` over that of another.
 
     There are thousands, so each is saved as a list of its values in this order.
@@ -26,9 +26,11 @@ class Cell(Struct, frozen=True, array_like=True):
     to_ffn_only: list[float] | None  # where the ladder goes past the FFNs
     refit_at_first: float | None  # the gain from refitting, where a smaller context was fitted
     refit_overall: float | None
+    lend_to_stock: list[float] | None = None  # of `ffn` with lending on, at each depth
+    lend_prefill_to_stock: float | None = None
 
 
-class Case(Struct, frozen=True):
+class Case(Struct, frozen=True, omit_defaults=True):
     """A model that fits a card only with something moved."""
 
     model: str
@@ -38,6 +40,8 @@ class Case(Struct, frozen=True):
     stage: int
     has_kv_cache: bool
     cells: list[Cell]
+    lending_obstacle: str = ""  # why this placement lends nothing
+    lent_excess_mib: list[int] = []  # weights on the CPU with lending, less stock's, at each depth
 
 
 class Study(Struct, frozen=True, kw_only=True):

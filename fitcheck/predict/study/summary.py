@@ -11,6 +11,7 @@ from fitcheck.predict.study.results import Case, Cell, Study
 
 TIE = 0.02  # speeds that differ by less are level
 NEAR_BEST = 0.05
+LEND_LOSS = 0.03  # lending is meant never to be slower than stock by more
 
 Point = tuple[Case, Cell]
 
@@ -61,6 +62,42 @@ class Group(Struct, frozen=True):
         )
 
 
+class LendLoss(Struct, frozen=True):
+    """The cells of one case in which lending loses at some depth."""
+
+    model: str
+    card: str
+    cache_type: str
+    context: int
+    cells: int
+    worst: float
+    worst_depth_share: float
+    cause: str
+
+
+class LendSummary(Struct, frozen=True):
+    """`ffn` with lending on, against stock."""
+
+    by_depth: list[Tally | None]
+    prefill: Tally | None
+    losing_share: float  # of the cells: behind by more than LEND_LOSS at some depth
+    losses: list[LendLoss]
+
+    @classmethod
+    def of(cls, study: Study, cells: Sequence[Cell]) -> Self | None:
+        """None for a study that was saved before lending."""
+        curves = [cell.lend_to_stock for cell in cells if cell.lend_to_stock]
+        if not curves:
+            return None
+        losses = [loss for case in study.cases if (loss := _lend_loss(study, case))]
+        return cls(
+            by_depth=_by_depth(curves),
+            prefill=Tally.of(cell.lend_prefill_to_stock for cell in cells),
+            losing_share=round(sum(loss.cells for loss in losses) / len(curves), 4),
+            losses=sorted(losses, key=lambda loss: loss.worst),
+        )
+
+
 class Summary(Struct, frozen=True):
     overall: Group
     by_host: list[Group]
@@ -75,6 +112,7 @@ class Summary(Struct, frozen=True):
     farthest_from_best: str
     refit_at_first: Tally | None
     refit_overall: Tally | None
+    lend: LendSummary | None
 
 
 def summarise(study: Study) -> Summary | None:
@@ -104,7 +142,28 @@ def summarise(study: Study) -> Summary | None:
         farthest_from_best=_where(min(points, key=lambda point: point[1].to_best)),
         refit_at_first=Tally.of(cell.refit_at_first for cell in cells),
         refit_overall=Tally.of(cell.refit_overall for cell in cells),
+        lend=LendSummary.of(study, cells),
     )
+
+
+def _lend_loss(study: Study, case: Case) -> LendLoss | None:
+    curves = (cell.lend_to_stock or [1] for cell in case.cells)
+    if not (losing := [curve for curve in curves if min(curve) < 1 - LEND_LOSS]):
+        return None
+    curve = min(losing, key=min)
+    index = curve.index(min(curve))
+    setting = (case.model, case.card, case.cache_type, case.context)
+    worst = (curve[index], study.depth_shares[index])
+    return LendLoss(*setting, len(losing), *worst, _cause(case, index))
+
+
+def _cause(case: Case, depth_index: int) -> str:
+    if case.lending_obstacle:
+        return case.lending_obstacle
+    if (excess_mib := case.lent_excess_mib[depth_index]) > 0:
+        return f"the CPU keeps {excess_mib:,} MiB more weights than under stock"
+    # With fewer weights on the CPU, only the price of a split or of the card itself can lose.
+    return "graph splits, or a host that reads faster than the card"
 
 
 def _by_depth(curves: Sequence[Sequence[float]]) -> list[Tally | None]:

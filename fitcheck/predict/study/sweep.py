@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from fitcheck.engine.patching import series_digest
+from fitcheck.engine.results import host_weights_bytes
 from fitcheck.predict.forecast import crossover_depth
 from fitcheck.predict.gpus import find_gpu
 from fitcheck.predict.hardware import Hardware
@@ -14,6 +15,7 @@ from fitcheck.predict.study import grid
 from fitcheck.predict.study.fits import Fits, Rivals, fit_on_every_card
 from fitcheck.predict.study.results import Case, Cell, Study
 from fitcheck.predict.work import Work
+from fitcheck.units import MIB
 
 _MAX_WORKERS = 16
 
@@ -62,22 +64,29 @@ def _cases(fits: Fits, all_fits: Sequence[Fits]) -> Iterator[Case]:
                 for (host, link), hardware in grid.machines(find_gpu(card)).items()
             ]
             has_kv = any(read.kind == "kv" for read in rivals.ladder.decode.reads)
-            yield Case(fits.model, card, fits.cache_type, fits.context, rivals.stage, has_kv, cells)
+            setting = (fits.model, card, fits.cache_type, fits.context)
+            excess_mib = [_host_mib(lent) - _host_mib(rivals.stock) for lent in rivals.lent]
+            yield Case(*setting, rivals.stage, has_kv, cells, rivals.lending_obstacle, excess_mib)
+
+
+def _host_mib(work: Work) -> int:
+    return round(host_weights_bytes(work.decode.reads) / MIB)
 
 
 def _cell(host: str, link: str, hardware: Hardware, rivals: Rivals, growing: list[Work]) -> Cell:
     """`growing` holds the ladder's placements for ever larger contexts, up to this case's."""
     ladder = rivals.ladder
+    depths = grid.depths_of(ladder.context)
 
     def ratio(work: Work, other: Work, depth: int) -> float:
         speeds = [generation_tps(each, hardware, depth) for each in (work, other)]
         return round(speeds[0] / speeds[1], 3)
 
     def ratios(other: Work) -> list[float]:
-        return [ratio(ladder, other, round(s * ladder.context)) for s in grid.DEPTH_SHARES]
+        return [ratio(ladder, other, depth) for depth in depths]
 
     found = filter(None, [ladder, rivals.stock, rivals.ffn_only, *rivals.searched])
-    prefills = [prefill_tps(work, hardware, 0) for work in (ladder, rivals.stock)]
+    prefills = [prefill_tps(work, hardware, 0) for work in (ladder, rivals.stock, rivals.lent[0])]
     can_refit = len(growing) > 1
     return Cell(
         host=host,
@@ -89,6 +98,11 @@ def _cell(host: str, link: str, hardware: Hardware, rivals: Rivals, growing: lis
         to_ffn_only=ratios(rivals.ffn_only) if rivals.ffn_only else None,
         refit_at_first=ratio(growing[0], ladder, 0) if can_refit else None,
         refit_overall=refit_gain(growing, hardware) if can_refit else None,
+        lend_to_stock=[
+            ratio(lent, rivals.stock, depth)
+            for lent, depth in zip(rivals.lent, depths, strict=True)
+        ],
+        lend_prefill_to_stock=round(prefills[2] / prefills[1], 3),
     )
 
 
