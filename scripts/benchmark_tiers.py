@@ -1,0 +1,56 @@
+"""Fill a context with lending on, then start a short chat, and time the changes of tier.
+
+python scripts/benchmark_tiers.py --cap 15500MiB qwen3.8-27b-ud-q4_k_m -c 60k
+"""
+
+import argparse
+import json
+import re
+
+from fitcheck.engine.server import serve
+from fitcheck.measure.arms import make_arm
+from fitcheck.measure.campaign import weights_file
+from fitcheck.measure.rig import open_rig
+from fitcheck.measure.timing import filler
+from fitcheck.planning.lending import LEND_FLAGS
+from fitcheck.planning.request import Request
+
+_CHANGE = re.compile(r"KV capacity (\d+) -> (\d+) cells.* took ([\d.]+) ms")
+_SPARE_TOKENS = 16
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--cap")
+    parser.add_argument("--vram")
+    options, words = parser.parse_known_args()
+    with open_rig(options.vram, options.cap) as rig:
+        request = Request.read(rig.engine, [*words, "-np", "1", *LEND_FLAGS])
+        arm, _ = make_arm("lend", request)
+        model = weights_file(request, lambda *_: None)
+        rig.engine.close()
+        # Copies of the chat to the host would lengthen the fill, and so flatter the share.
+        lean = ["--ctx-checkpoints", "0", "--cache-ram", "0", "-lv", "4"]
+        with serve(["-m", str(model), *arm.args, *lean], rig.cards) as server:
+            prompts = (filler(0, arm.context - _SPARE_TOKENS), filler(1, 9))
+            filled, _ = (server.post("/completion", {"prompt": p, "n_predict": 4}) for p in prompts)
+            start_up, *changes = _CHANGE.findall(server.log())
+
+    growths_ms = [float(ms) for old, new, ms in changes if int(new) > int(old)]
+    fill_ms = filled["timings"]["prompt_ms"]
+    figures = {
+        "label": rig.label,
+        "gpu": rig.gpu,
+        "model": request.name,
+        "args": arm.args,
+        "fill_ms": round(fill_ms),
+        "growths_ms": growths_ms,
+        "growth_share": round(sum(growths_ms) / fill_ms, 5),
+        "start_up_ms": float(start_up[2]),
+        "shrinks_ms": [float(ms) for old, new, ms in changes if int(new) < int(old)],
+    }
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()
