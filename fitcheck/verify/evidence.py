@@ -21,7 +21,12 @@ class Evidence:
 
     @cached_property
     def ladder(self) -> Ladder:
-        return Ladder(self.bench, self.order, self.fit.context)
+        """A result without flash attention is held to the best of those, unless it is upstream's.
+
+        Whether it may go without is for the checks `stock` and `graph` to say.
+        """
+        is_strict = self.loaded.flash_attention or self.fit.flags == self.upstream.flags
+        return Ladder(self.bench, self.order, self.fit.context, is_strict)
 
     @property
     def upstream(self) -> Fit:

@@ -37,6 +37,7 @@ class Ladder:
     bench: Bench
     order: str
     context: int
+    needs_flash_attention: bool = True
 
     @cached_property
     def whole(self) -> Inspection:
@@ -91,12 +92,16 @@ class Ladder:
         """The steps that come before `stage`, without the stages that are to be skipped.
 
         Test loads judge each stage alone: it must keep flash attention and free half of its bytes.
+        Stage 2 may instead free something, and half of all that has moved by its end.
         """
         taken: list[Step] = []
         for earlier in range(FFN, stage):
             steps = [step for step in self.steps if step.stage == earlier]
             saved_bytes = self.used_bytes(taken) - self.used_bytes(taken + steps)
             saves = 2 * saved_bytes >= sum(step.size_bytes for step in steps)
+            if earlier == REST and saved_bytes > 0:
+                in_all_bytes = self.used_bytes([]) - self.used_bytes(taken + steps)
+                saves = saves or 2 * in_all_bytes >= sum(step.size_bytes for step in taken + steps)
             if saves and self.keeps_flash_attention(taken + steps):
                 taken += steps
         return taken
@@ -125,7 +130,9 @@ class Ladder:
 
     def keeps_flash_attention(self, steps: Iterable[Step], dropped: int = 0) -> bool:
         loaded = self.bench.load(self.flags(steps, dropped))
-        return loaded.flash_attention or not self.whole.flash_attention
+        return loaded.flash_attention or not (
+            self.needs_flash_attention and self.whole.flash_attention
+        )
 
 
 def _size_bytes(tensors: list[Tensor]) -> int:

@@ -44,19 +44,25 @@ def test_ngl_and_the_matrices_that_move(engine, name, free_mib, flags, expected)
     assert (e.fit.gpu_layers, len(e.moved), e.taken[-1].names[0]) == expected
 
 
+@pytest.mark.parametrize(("name", "free_mib"), [("tinyllama-1.1b-q4_k_m", 1740), (LFM2, 1800)])
+def test_a_stage_2_that_saves_under_half_still_keeps_the_cache_on_the_card(engine, name, free_mib):
+    assert fit(engine, name, free_mib, "-c 8192 -ub 4096 -b 4096").dropped == 0
+
+
 def test_a_model_that_runs_its_blocks_twice_keeps_more_layers_than_under_stock(engine):
     path = skeleton(looped(builtin_spec("tinyllama-1.1b-q4_k_m")))
     e = fit(engine, str(path), 1750, "-c 4096")
     assert (e.upstream.gpu_layers, e.fit.gpu_layers, e.moved) == (20, 30, {"output.weight"})
 
 
-def test_where_every_lower_ngl_loses_flash_attention_stock_decides(engine):
+def test_where_every_lower_ngl_loses_flash_attention_the_ladder_goes_on_without(engine):
     bench = open_bench(engine, str(cut_model("llama-3.1-8b-q4_k_m", 8)), ["-c", "32k", "-np", "32"])
     spans = stage_spans(bench)
     in_stage_1, in_stage_5 = (bench.card(spans[stage].at(0.9)) for stage in (1, 5))
 
     e = Evidence(bench, in_stage_5, "auto", bench.fit(in_stage_5, "auto"))
-    assert e.fit.flags == e.upstream.flags
+    assert e.fit.gpu_layers > e.upstream.gpu_layers
+    assert not e.upstream_loaded.flash_attention
     assert (e.loaded.fits, e.loaded.flash_attention, violations(e)) == (True, False, [])
 
     # That excuses no fit in which matrices are enough.
