@@ -46,6 +46,7 @@ def measure(question: Question, rig: Rig, path: Path | None, progress: Progress)
     """Answer `question`, going on from whatever `path` holds of the answer already."""
     default_context = cost.DEFAULT_CONTEXT if question.kind == "cost" else bench.DEFAULT_CONTEXT
     request = with_defaults(Request.read(rig.engine, question.words), default_context)
+    request = request.changed(request.line.without("--kv-lend"))  # each arm says whether it lends
     if request.settings.user_placed:
         raise BadInputError(
             "-ngl, -ot and -fit off fix the placement; drop them, or pass them to `bench --arm`"

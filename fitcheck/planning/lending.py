@@ -12,6 +12,7 @@ from fitcheck.planning.planner import Placed
 from fitcheck.planning.request import Request
 
 LEND_FLAGS = ("--kv-lend", "on")  # only a patched build takes them
+_LENDING_BACKENDS = ("CUDA", "ROCm", "Vulkan", "SIM")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,11 @@ class Loan:
         """Test-load `placed` with lending on. `at` will serve these depths."""
         placement, loaded = placed
         line = request.line.parse(request.line.options.values(), placement.args)
-        return cls(request.lending(line, list(depths)), loaded, line.with_(*LEND_FLAGS).words)
+        lending = request.lending(line, list(depths))
+        # A simulated card stands in for the user's, and would lend under any name.
+        if lending.tiers and not loaded.cards[0].name.startswith(_LENDING_BACKENDS):
+            lending = Lending("only the CUDA, HIP and Vulkan backends support it", [])
+        return cls(lending, loaded, line.with_(*LEND_FLAGS).words)
 
     def at(self, depth: int) -> Inspection:
         """The load, with the traces of the tier that serves this depth."""

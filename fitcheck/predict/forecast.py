@@ -107,7 +107,14 @@ def _lending(
         return None, [f"No lending: {loan.lending.obstacle}."]
     tiers = [LentTier(tier.cells, to_mib(tier.size_bytes)) for tier in loan.lending.tiers]
     speeds = [predict(loan.at(depth), hardware, depth) for depth in depths]
-    return PredictedLending(loan.args, tiers, speeds), []
+    return PredictedLending(loan.args, tiers, speeds), list(_fading_notes(request, placed[1]))
+
+
+def _fading_notes(request: Request, loaded: Inspection) -> Iterator[str]:
+    line = request.line
+    keeps_idle = line.value("--cache-ram") == "0" or "--no-cache-idle-slots" in line.words
+    if keeps_idle and loaded.slots > 1:
+        yield "With these flags idle chats stay in the KV cache, so lending's gain fades with use."
 
 
 def card_name_notes(placements: Iterable[Placement]) -> Iterator[str]:

@@ -60,9 +60,13 @@ class Setting:
 def lends(engine: Engine, args: Sequence[str]) -> bool:
     """Not every architecture loads with every cache type, let alone lends."""
     try:
-        return bool(engine.lending(args).tiers)
+        engine.inspect(args)
     except FitcheckError:
         return False
+    try:
+        return bool(engine.lending(args).tiers)
+    except FitcheckError:
+        return True  # lending is at fault, as the session will show
 
 
 def plain_setting(engine: Engine, model: Path) -> Setting | None:

@@ -72,3 +72,10 @@ def test_a_moe_model_lends_its_other_matrices_before_its_experts(engine):
     query_bytes = next(t.size_bytes for t in placed[1].tensors if "attn_q.weight" in t.name)
     assert last.size_bytes == last.matrices * query_bytes
     assert first.size_bytes > 2500 * MIB
+
+
+def test_the_bias_of_lent_experts_follows_them_so_that_their_layers_split_disappears(engine):
+    request, placed = fitted(
+        engine, "gpt-oss-20b-mxfp4", 131072, 24000, "-ngl", "all", "-ncmoe", "5"
+    )
+    assert Loan.of(request, placed, [0]).at(0).decode.splits == 2  # the input embeddings, the rest

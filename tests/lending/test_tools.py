@@ -59,7 +59,8 @@ def test_lending_starts_from_the_ladder_though_depth_chooses_stock(plan):
         ("-np 2", "-kvu"),
         ("-fa off", "-fa on"),
         ("--kv-lend off", "as you asked"),
-        ("--fit-order layers", "no layer on the GPU has matrices"),
+        ("--fit-order layers", "drop -ngl"),
+        ("-c 1k", "on the GPU already"),
         ("-ngl all", "fits"),
     ],
 )
@@ -68,6 +69,21 @@ def test_where_it_cannot_lend_the_plan_has_null_and_a_note(plan, flags, note):
     assert planned["lending"] is None
     assert [note in each for each in planned["notes"] if "No lending" in each] == [True]
     assert "--kv-lend" not in planned["args"]
+
+
+def test_where_idle_chats_stay_in_the_cache_a_note_says_that_the_gain_fades(plan):
+    def warns(*flags):
+        return any("fades" in note for note in plan(*flags)["notes"])
+
+    assert warns("--cache-ram", "0")
+    assert warns("--no-cache-idle-slots")
+    assert not warns("--cache-ram", "0", "-np", "1")
+
+
+def test_a_backend_that_cannot_lend_is_promised_nothing(plan):
+    planned = plan("-dev", "SYCL0")
+    assert planned["lending"] is None
+    assert any("CUDA, HIP and Vulkan" in note for note in planned["notes"])
 
 
 def test_a_users_own_placement_lends(plan):

@@ -58,6 +58,7 @@ def test_every_arm_meets_at_equal_vram(engine):
 def test_only_the_arm_lend_lends(cli, words, tmp_path):
     serving = '"$server" "$@" 2>> "$(dirname "$0")/log"'
     build = stock_build(tmp_path / "bin", [Card(CARD_MIB * MIB, idle=True)], serving, lends=True)
+    words += ["--kv-lend", "on"]  # as pasted from a plan
     done = cli("bench", *words, "--llama-bin", build, "--quick", "--out", tmp_path / "out.json")
     assert done.returncode == 0, done.stderr
     assert [arm.name for arm in load(tmp_path / "out.json").arms] == ["ffn", "layers", "lend"]
