@@ -196,7 +196,7 @@ def test_new_tokens_stay_below_the_capacity_wherever_the_head_was_left(play):
         ("gemma3-dense", ("--swa-full",)),
         ("qwen35-dense", ()),
         ("qwen3moe-moe", ()),
-        ("gpt-oss-moe", ("-cmoe",)),
+        ("gpt-oss-moe", ("-ot", r"_exps\.bias=CPU", "-c", "4096")),  # room for a whole FFN
         ("mistral4-moe", ()),
         ("phi3-dense", ()),
     ],
