@@ -11,7 +11,7 @@ from fitcheck.saved import read_saved, write_saved
 FORMAT = 1
 
 
-class Cell(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Cell(Struct, frozen=True, array_like=True):
     """One case on one host and link. A ratio is the speed of `ffn` over that of another.
 
     There are thousands, so each is saved as a list of its values in this order.
@@ -60,7 +60,11 @@ class Study(Struct, frozen=True, kw_only=True):
 
 def save_study(study: Study, path: Path) -> None:
     """One case a line."""
-    write_saved(path, msgspec.json.encode(study).replace(b'{"model":', b'\n{"model":'))
+    content = msgspec.to_builtins(study)
+    for case, saved in zip(study.cases, content["cases"], strict=True):
+        if all(cell.lend_to_stock is None for cell in case.cells):  # a study from before lending
+            saved["cells"] = [values[:-2] for values in saved["cells"]]
+    write_saved(path, msgspec.json.encode(content).replace(b'{"model":', b'\n{"model":'))
 
 
 def load_study(path: Path) -> Study:
