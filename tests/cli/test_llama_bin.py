@@ -87,10 +87,12 @@ def test_a_card_that_is_named_like_an_igpu_can_be_put_right(cli, build):
     folder = build(listing("ROCm0: AMD Radeon Graphics (3072 MiB, 3000 MiB free)"))
     words = (cut_model("llama-3.1-8b-q4_k_m", 12), "-c", "16k", "--llama-bin", folder)
     guessed = planned(cli, *words)
-    assert guessed["notes"][-1].endswith("add --vram 3000MiB:discrete.")
+    *others, guess, no_lending = guessed["notes"]
+    assert guess.endswith("add --vram 3000MiB:discrete.")
+    assert no_lending.startswith("No lending") and "use --fit-order ffn" in no_lending
     stated = planned(cli, *words, "--vram", "3000MiB:discrete")
     assert stated["cpu_kv_mib"] == 0 < guessed["cpu_kv_mib"]
-    assert stated["notes"] == guessed["notes"][:-1]
+    assert stated["notes"] == others
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,7 @@ def test_each_option_says_what_it_costs(advice_for, hybrid):
     advice = advice_for(hybrid, "-c 64k --spec-type draft-mtp", vram="4700MiB")
     options = {option.name: option for option in advice.options}
     assert {name: option.costs for name, option in options.items()} == {
+        "lend": "convenience",
         "one-slot": "convenience",
         "smaller-ub": "convenience",
         "smaller-margin": "convenience",

@@ -30,7 +30,7 @@ def test_seed(engine, seed):
 
 def test_a_hybrid_without_an_attention_layer_is_left_to_stock(engine):
     verdict = verdict_of(list(check_tiny_seed(1097, engine)))
-    assert (verdict.fits, verdict.compared, verdict.violations) == (30, 0, [])
+    assert (verdict.fits, verdict.compared, verdict.violations) == (40, 0, [])
 
 
 def test_every_placement_is_tried_once(bench):
