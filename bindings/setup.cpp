@@ -118,6 +118,8 @@ common_json server_options() {
     for (const common_arg & option : common_params_parser_init(params, LLAMA_EXAMPLE_SERVER).options) {
         options.push_back({
             { "flags",      option.get_args() },
+            { "negations",  arguments(option.args_neg.begin(), option.args_neg.end()) },
+            { "variables",  option.get_env() },
             { "n_values",   option.handler_str_str ? 2 : option.handler_int || option.handler_string ? 1 : 0 },
             { "is_integer", option.handler_int != nullptr },
         });

@@ -1,5 +1,5 @@
 // A ggml backend that poses as graphics cards, so that llama.cpp's real loader, scheduler and
-// allocator can run without one. docs/architecture.md describes FITCHECK_SIM_CARDS.
+// allocator can run without one. FITCHECK_SIM_CARDS holds a line for each card: see sim_reg().
 
 #include "sim_checks.h"
 
@@ -28,6 +28,7 @@ constexpr size_t MAX_POISON_BYTES = 64 << 20; // a larger buffer is left untouch
 
 struct card {
     std::string name;
+    std::string description;
     std::string kind; // discrete, vulkan, igpu, metal or rpc
     size_t      size      = 0;
     bool        idle      = false;
@@ -305,7 +306,7 @@ void describe_buffer_types(card & c) {
 void describe_device(card & c, ggml_backend_reg_t reg) {
     ggml_backend_device_i iface{};
     iface.get_name        = [](ggml_backend_dev_t dev) { return card_of(dev).name.c_str(); };
-    iface.get_description = [](ggml_backend_dev_t dev) { return card_of(dev).idle ? "simulated card, idle" : "simulated card"; };
+    iface.get_description = [](ggml_backend_dev_t dev) { return card_of(dev).description.c_str(); };
     iface.get_buffer_type = [](ggml_backend_dev_t dev) { return &card_of(dev).buft; };
     iface.supports_buft   = [](ggml_backend_dev_t dev, ggml_backend_buffer_type_t buft) { return buft == &card_of(dev).buft; };
     iface.supports_op     = supports_op;
@@ -355,11 +356,12 @@ ggml_backend_reg_t sim_reg() {
     cards.clear();
     const char * spec = getenv("FITCHECK_SIM_CARDS");
     std::istringstream specs(spec ? spec : "");
-    for (std::string fields; std::getline(specs, fields, ',');) {
+    for (std::string line; std::getline(specs, line);) {
         card & c = cards.emplace_back();
-        c.name = "SIM" + std::to_string(cards.size() - 1);
-        if (!(std::istringstream(fields) >> c.size >> c.kind >> c.idle >> c.unplanned >> c.max_block)) {
-            GGML_ABORT("FITCHECK_SIM_CARDS: expected 'BYTES KIND IDLE UNPLANNED_BYTES MAX_BUFFER_BYTES', got '%s'", fields.c_str());
+        std::istringstream fields(line);
+        fields >> c.size >> c.kind >> c.idle >> c.unplanned >> c.max_block >> c.name >> std::ws;
+        if (!std::getline(fields, c.description)) {
+            GGML_ABORT("FITCHECK_SIM_CARDS: expected 'BYTES KIND IDLE UNPLANNED_BYTES MAX_BUFFER_BYTES NAME DESCRIPTION', got '%s'", line.c_str());
         }
         describe_buffer_types(c);
         describe_device(c, &reg);

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args
 
 from fitcheck.errors import BadInputError
 from fitcheck.units import GIB, parse_size_bytes
 
 MAX_CARDS = 15  # llama.cpp schedules 16 backends, and one is the CPU
+
+IDLE_CARD = "simulated card, idle"
 
 CardKind = Literal["discrete", "vulkan", "igpu", "metal", "rpc"]
 
@@ -19,7 +21,7 @@ class Card:
 
     An idle card stores and computes nothing. `unplanned_bytes` are taken at the first large
     batch, as a driver takes memory that llama.cpp does not count. A `vulkan` card holds at most
-    `block_bytes` in one buffer.
+    `block_bytes` in one buffer. With a `name` such as CUDA0, it stands in for that real card.
     """
 
     free_bytes: int
@@ -28,6 +30,8 @@ class Card:
     idle: bool = False
     unplanned_bytes: int = 0
     block_bytes: int = GIB
+    name: str = ""
+    description: str = ""
 
     def __post_init__(self) -> None:
         if self.free_bytes <= 0:
@@ -52,12 +56,24 @@ def parse_cards(text: str, *, idle: bool = False) -> list[Card]:
     return cards
 
 
+def named(cards: Sequence[Card]) -> list[Card]:
+    """The cards with the names and descriptions that llama.cpp will report."""
+    return [
+        replace(
+            card,
+            name=card.name or f"SIM{index}",
+            description=card.description or (IDLE_CARD if card.idle else "simulated card"),
+        )
+        for index, card in enumerate(cards)
+    ]
+
+
 def backend_setting(cards: Sequence[Card]) -> str:
     """The value of FITCHECK_SIM_CARDS that the simulated backend reads."""
     if len(cards) > MAX_CARDS:
         raise BadInputError(f"--vram: {len(cards)} cards are past the limit of {MAX_CARDS}")
-    return ",".join(
+    return "\n".join(
         f"{card.free_bytes:.0f} {card.kind} {card.idle:d} {card.unplanned_bytes} "
-        f"{card.block_bytes if card.kind == 'vulkan' else 0}"
-        for card in cards
+        f"{card.block_bytes if card.kind == 'vulkan' else 0} {card.name} {card.description}"
+        for card in named(cards)
     )

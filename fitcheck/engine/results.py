@@ -17,7 +17,9 @@ class Device(Struct, frozen=True):
 class Option(Struct, frozen=True):
     """One of llama-server's options."""
 
-    flags: list[str]
+    flags: list[str]  # every spelling
+    negations: list[str]  # those of them that switch it off
+    variables: list[str]  # the one that sets it, then any that switches it off
     n_values: int
     is_integer: bool
 
