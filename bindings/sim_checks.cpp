@@ -1,3 +1,13 @@
+// The simulated card computes with the CPU's kernels, which forgive what a real card does not. So it aborts on:
+//   copies      the target of a copy overlaps a source or another target, within one copy or a batch
+//   bounds      a tensor lies outside its buffer or unaligned, a view has lost its source, or a row is past the cache
+//   padding     a quantized weight's padding is not zero (fresh buffers of up to 64 MiB hold 0xFF)
+//   free cells  attention's view of a lending cache holds a value that is not finite (an evicted matrix turns to NaN)
+//   ownership   a product reads a lent matrix that was not uploaded to that address, or was overwritten since
+//   graphs      a graph keeps its id, but not its addresses and shapes
+//   asynchrony  a lending buffer is touched between a graph and the next synchronization
+// tests/engine/test_sim_checks.py makes each of these mistakes.
+
 #include "sim_checks.h"
 
 #include "ggml-impl.h"

@@ -1,9 +1,10 @@
-"""Plan where llama.cpp puts a model. The names here are the public API: see docs/api.md."""
+"""Plan where llama.cpp puts a model. The names here are the public API: see docs/reference.md."""
 
 from fitcheck.engine import Card, Engine, Fit, Inspection, Trace
 from fitcheck.errors import BadInputError, EngineCrashError, FitcheckError
+from fitcheck.features.plan.planner import Plan, plan
 from fitcheck.models import builtin_names, find_model
-from fitcheck.planning import Placement, Plan, plan
+from fitcheck.planning.placement import Placement
 
 __all__ = [
     "BadInputError",

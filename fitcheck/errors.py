@@ -1,4 +1,4 @@
-"""A model that does not fit is a result. These are for when there is no result."""
+"""The errors that fitcheck raises. A model that does not fit is a result, not an error."""
 
 
 class FitcheckError(Exception):

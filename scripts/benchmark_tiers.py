@@ -7,13 +7,14 @@ import argparse
 import json
 import re
 
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.flags import WITH_LENDING
 from fitcheck.engine.server import serve
-from fitcheck.measure.arms import make_arm
-from fitcheck.measure.campaign import weights_file
-from fitcheck.measure.rig import open_rig
-from fitcheck.measure.timing import filler
-from fitcheck.planning.lending import LEND_FLAGS
-from fitcheck.planning.request import Request
+from fitcheck.planning.rig import Rig, Stated
+from fitcheck.progress import silent
+from fitcheck.timing.arms import make_arm, open_timed
+from fitcheck.timing.campaign import label_of, weights_file
+from fitcheck.timing.timer import filler
 
 _CHANGE = re.compile(r"KV capacity (\d+) -> (\d+) cells.* took ([\d.]+) ms")
 _SPARE_TOKENS = 16
@@ -24,14 +25,14 @@ def main() -> None:
     parser.add_argument("--cap")
     parser.add_argument("--vram")
     options, words = parser.parse_known_args()
-    with open_rig(options.vram, options.cap) as rig:
-        request = Request.read(rig.engine, [*words, "-np", "1", *LEND_FLAGS])
+    rig = Rig.of(Stated(options.vram, cap=options.cap))
+    with open_timed(rig, CommandLine.parse([*words, *WITH_LENDING])) as request:
         arm, _ = make_arm("lend", request)
-        model = weights_file(request, lambda *_: None)
-        rig.engine.close()
+        model = weights_file(request, silent)
+        request.engine.close()
         # Copies of the chat to the host would lengthen the fill, and so flatter the share.
         lean = ["--ctx-checkpoints", "0", "--cache-ram", "0", "-lv", "4"]
-        with serve(["-m", str(model), *arm.args, *lean], rig.cards) as server:
+        with serve(["-m", str(model), *arm.args, *lean], request.rig.serving_cards) as server:
             prompts = (filler(0, arm.context - _SPARE_TOKENS), filler(1, 9))
             filled, _ = (server.post("/completion", {"prompt": p, "n_predict": 4}) for p in prompts)
             start_up, *changes = _CHANGE.findall(server.log())
@@ -39,7 +40,7 @@ def main() -> None:
     growths_ms = [float(ms) for old, new, ms in changes if int(new) > int(old)]
     fill_ms = filled["timings"]["prompt_ms"]
     figures = {
-        "label": rig.label,
+        "label": label_of(rig),
         "gpu": rig.gpu,
         "model": request.name,
         "args": arm.args,

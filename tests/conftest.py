@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from fitcheck import Card, Engine
+from fitcheck.planning.placed import place
 from fitcheck.units import GIB
+from tests.flow import read_request
 from tests.real_model import converted
 
 BUILD_DIR = Path(__file__).parent.parent / "build"
@@ -54,3 +56,11 @@ def llama_source():
 @pytest.fixture(scope="session")
 def smollm2_model(llama_source):
     return converted(llama_source, BUILD_DIR / "real-model")
+
+
+@pytest.fixture
+def traced(engine):
+    """The traced test load of a model under llama-server's flags."""
+    return lambda model, flags: (
+        place(read_request(engine, [model, *flags.split()]), trace=True).loaded
+    )

@@ -7,11 +7,11 @@ import sys
 
 import typer
 
-from fitcheck.cli.shared import EXIT_BAD_INPUT, join_units
+from fitcheck.cli.options import EXIT_BAD_INPUT, join_units
 from fitcheck.errors import FitcheckError
 
 SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
-_HELPERS = ("hardware", "shared", "measuring")
+_HELPERS = ("machine", "measuring", "options")
 COMMANDS = [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _HELPERS]
 
 

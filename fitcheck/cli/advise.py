@@ -5,12 +5,13 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fitcheck.cli.hardware import Depth, parse_depth, with_setup
-from fitcheck.cli.shared import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
+from fitcheck.cli.machine import with_machine
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Depth, Json, Words, parse_depth, print_json
 from fitcheck.errors import BadInputError
+from fitcheck.features.advise.adviser import advise
 from fitcheck.planning.pasted import read_pasted
-from fitcheck.predict.advice import advise
-from fitcheck.predict.setup import Setup
+from fitcheck.planning.request import open_request
+from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.advice import print_advice
 from fitcheck.report.console import console
 
@@ -22,9 +23,9 @@ MinTps = Annotated[
 ]
 
 
-@with_setup
+@with_machine({})
 def command(
-    setup: Setup,
+    stated: Stated,
     words: Words = None,
     min_tps: MinTps = None,
     depth: Depth = None,
@@ -42,14 +43,14 @@ def command(
     """
     wanted = parse_depth(depth), _parse_tps(min_tps)
     pasted = read_pasted(words or [])
-    errors = console(stderr=True)
-    with setup.open(pasted.flags) as request, errors.status("Fitting each option"):
-        advice = advise(request, setup, *wanted)
+    rig, errors = Rig.of(stated), console(stderr=True)
+    with open_request(rig, pasted.line) as request, errors.status("Fitting each option"):
+        advice = advise(request, *wanted)
     advice = msgspec.structs.replace(advice, notes=pasted.notes + advice.notes)
     if as_json:
         print_json(advice)
     else:
-        server = pasted.server if setup.llama_bin is None else setup.program("llama-server")
+        server = rig.program("llama-server") if rig.bin_dir else pasted.server
         print_advice(advice, console(), server)
     if not advice.has_answer:
         raise typer.Exit(EXIT_NO)

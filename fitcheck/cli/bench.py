@@ -1,14 +1,25 @@
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from fitcheck.cli.measuring import Cap, IdleVram, LlamaBin, Out, Passes, Quick, Tokens, run, show
-from fitcheck.cli.shared import LLAMA_FLAGS, Json, Words
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.cli.measuring import (
+    Out,
+    Passes,
+    Quick,
+    Tokens,
+    read_line,
+    resumable,
+    show,
+)
+from fitcheck.cli.options import LLAMA_FLAGS, Json, Words
 from fitcheck.errors import BadInputError
-from fitcheck.measure.bench import ARM_NAMES
-from fitcheck.measure.campaign import Question
-from fitcheck.measure.summary import comparisons
+from fitcheck.features.bench.views import ARM_NAMES, bench
+from fitcheck.planning.rig import Rig, Stated
+from fitcheck.timing.campaign import Question
+from fitcheck.timing.summary import comparisons
 from fitcheck.units import parse_count
 
 PARSING = LLAMA_FLAGS
@@ -21,7 +32,9 @@ class View(StrEnum):
     memory = "memory"
 
 
+@with_machine(NO_PREDICTION)
 def command(
+    stated: Stated,
     words: Words = None,
     view: Annotated[
         View,
@@ -43,9 +56,6 @@ def command(
         str | None,
         typer.Option(metavar="N[,N...]", help="The depths, or the context sizes: 0,8k,32k."),
     ] = None,
-    vram: IdleVram = None,
-    cap: Cap = None,
-    llama_bin: LlamaBin = None,
     out: Out = None,
     passes: Passes = 3,
     tokens: Tokens = None,
@@ -67,8 +77,10 @@ def command(
         raise BadInputError("--at: a depth is at least 0, and a context at least 1024")
     if at and view in (View.map, View.memory):
         raise BadInputError(f"--at: the view {view} has no depths; -c sets its context")
-    if view == View.map and (vram or cap or llama_bin):
+    if view == View.map and replace(stated, threads=None) != Stated():
         raise BadInputError("the view map goes through simulated cards of every size, so pass none")
-    question = Question(view.value, words or [], arms, sizes, passes, tokens or 0, quick)
-    results = run(question, out, vram, cap, llama_bin)
+    question = Question(view.value, arms, sizes, passes, tokens or 0, quick, out)
+    rig, line = Rig.of(stated), read_line(words)
+    with resumable() as progress:
+        results = bench(question, rig, line, progress)
     show(results, as_json, against_stock=comparisons(results))

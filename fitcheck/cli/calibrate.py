@@ -1,16 +1,22 @@
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from fitcheck.cli.shared import Json, print_json
-from fitcheck.measure.rig import open_rig
-from fitcheck.predict.calibration import is_busy, measure_profile, measure_types
-from fitcheck.predict.profile import profile_path, save_profile
-from fitcheck.predict.setup import MAX_THREADS
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.cli.options import Json, print_json
+from fitcheck.engine.flags import MAX_THREADS
+from fitcheck.errors import BadInputError
+from fitcheck.features.calibrate import is_busy, measure_profile, measure_types
+from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.calibration import print_profile, print_types
-from fitcheck.report.console import console
+from fitcheck.report.console import console, progress_bar
+from fitcheck.speed.profile import profile_path, save_profile
+from fitcheck.timing.campaign import label_of
+from fitcheck.units import GIB
 
-_ROOMY_CARD = "64GB"
+_ROOMY_CARD_BYTES = 64 * GIB
+_REAL = "it times the real card; pass --host-only to leave that out"
 _BUSY = "Other programs are using the CPU, so the timings will be too slow: repeat when idle."
 
 Threads = Annotated[
@@ -23,7 +29,9 @@ Types = Annotated[
 ]
 
 
+@with_machine(NO_PREDICTION | dict.fromkeys(("vram", "gpu"), _REAL))
 def command(
+    stated: Stated,
     threads: Threads = None,
     host_only: HostOnly = False,
     types: Types = False,
@@ -37,19 +45,19 @@ def command(
     Example:
       fitcheck calibrate --threads 6
     """
-    status = console(stderr=True)
+    if (host_only or types) and stated != Stated():
+        raise BadInputError("--host-only and --types use no card, so no --llama-bin or --cap")
+    rig = Rig.of(replace(stated, threads=str(threads) if threads else None))
+    if host_only or types or not rig.has_card:
+        rig = replace(rig, devices=()).with_card(_ROOMY_CARD_BYTES)
     if is_busy():
-        status.print(_BUSY, soft_wrap=True)
-
-    def progress(probe: str) -> None:
-        if status.is_terminal:
-            status.print(f"timed {probe}", style="dim")
-
-    with open_rig(_ROOMY_CARD if host_only or types else None) as rig:
-        if types:
+        console(stderr=True).print(_BUSY, soft_wrap=True)
+    if types:
+        with progress_bar() as progress:
             rates = measure_types(rig, progress)
-            report = {"label": rig.label, "weights_per_s": rates}
-            return print_json(report) if as_json else print_types(rates, console())
-        profile = measure_profile(rig, ["-t", str(threads)] if threads else [], progress)
+        report = {"label": label_of(rig), "weights_per_s": rates}
+        return print_json(report) if as_json else print_types(rates, console())
+    with progress_bar() as progress:
+        profile = measure_profile(rig, progress)
     save_profile(profile, profile_path())
     return print_json(profile) if as_json else print_profile(profile, profile_path(), console())

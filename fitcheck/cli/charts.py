@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from fitcheck.errors import BadInputError
-from fitcheck.measure.results import find_results, load
 from fitcheck.report.charts import pictures
+from fitcheck.timing.results import find_results, load
 
 
 def command(

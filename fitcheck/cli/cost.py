@@ -1,16 +1,26 @@
-from fitcheck.cli.measuring import Cap, IdleVram, LlamaBin, Out, Passes, Quick, Tokens, run, show
-from fitcheck.cli.shared import LLAMA_FLAGS, Json, Words
-from fitcheck.measure.campaign import Question
-from fitcheck.measure.summary import costs, findings
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.cli.measuring import (
+    Out,
+    Passes,
+    Quick,
+    Tokens,
+    read_line,
+    resumable,
+    show,
+)
+from fitcheck.cli.options import LLAMA_FLAGS, Json, Words
+from fitcheck.features.cost import cost
+from fitcheck.planning.rig import Rig, Stated
+from fitcheck.timing.campaign import Question
+from fitcheck.timing.summary import costs, findings
 
 PARSING = LLAMA_FLAGS
 
 
+@with_machine(NO_PREDICTION)
 def command(
+    stated: Stated,
     words: Words = None,
-    vram: IdleVram = None,
-    cap: Cap = None,
-    llama_bin: LlamaBin = None,
     out: Out = None,
     passes: Passes = 3,
     tokens: Tokens = None,
@@ -25,6 +35,8 @@ def command(
     Example:
       fitcheck cost qwen3.8-27b-ud-q4_k_m -c 60k
     """
-    question = Question("cost", words or [], passes=passes, tokens=tokens or 0, quick=quick)
-    results = run(question, out, vram, cap, llama_bin)
+    question = Question("cost", passes=passes, tokens=tokens or 0, quick=quick, out=out)
+    rig, line = Rig.of(stated), read_line(words)
+    with resumable() as progress:
+        results = cost(question, rig, line, progress)
     show(results, as_json, costs=costs(results), findings=findings(costs(results)))

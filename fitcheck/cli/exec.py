@@ -1,23 +1,30 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fitcheck.cli.shared import Vram
-from fitcheck.engine import parse_cards
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.engine.flags import spellings_of
 from fitcheck.engine.programs import PROGRAMS, environment, program_path
 from fitcheck.errors import BadInputError
 from fitcheck.models.files import builtin_name, find_model
+from fitcheck.planning.rig import Stated
 
 PARSING = {"allow_interspersed_args": False}
-_MODEL_FLAGS = ("-m", "--model", "-md", "--model-draft", "--spec-draft-model")
+_REFUSED = NO_PREDICTION | {
+    "llama_bin": "it runs fitcheck's own programs",
+    "cap": "fitcheck does not stay to hold the card",
+    "threads": "pass -t after the program's name",
+}
 
 
+@with_machine(_REFUSED)
 def command(
+    stated: Stated,
     program: Annotated[str, typer.Argument(metavar="|".join(PROGRAMS))],
     args: Annotated[list[str] | None, typer.Argument(help="The program's own flags.")] = None,
-    vram: Vram = None,
     idle: Annotated[
         bool, typer.Option("--idle", help="The simulated cards store and compute nothing.")
     ] = False,
@@ -31,12 +38,14 @@ def command(
     """
     if program not in PROGRAMS:
         raise BadInputError(f"{program}: the programs are {', '.join(PROGRAMS)}")
-    if idle and vram is None:
+    cards = [replace(card, idle=idle) for card in stated.cards()]
+    if idle and not cards:
         raise BadInputError("--idle is for simulated cards; pass --vram too")
-    cards = [] if vram is None else parse_cards(vram, idle=idle)
+    # The other programs have flags that llama-server lacks, so their words are not parsed.
+    model_flags = spellings_of(["-m", "-md"])
     words = list(args or [])
     for index, word in enumerate(words[1:], start=1):
-        if words[index - 1] in _MODEL_FLAGS:
+        if words[index - 1] in model_flags:
             words[index] = ",".join(_file_for(model, program) for model in word.split(","))
     path = program_path(program, cards)
     os.execve(path, [str(path), *words], environment(cards))

@@ -3,21 +3,23 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.cli.measuring import Cap, LlamaBin, print_command, progress_bar
-from fitcheck.cli.shared import EXIT_NO, LLAMA_FLAGS, Json, Vram, Words, print_json
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.cli.measuring import print_command, read_line
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
 from fitcheck.errors import BadInputError
-from fitcheck.measure.headroom import DEFAULT_STEP_MIB, find_headroom
-from fitcheck.measure.rig import open_rig
-from fitcheck.planning.pasted import read_pasted
-from fitcheck.report.console import console
+from fitcheck.features.headroom import DEFAULT_STEP_MIB, find_headroom
+from fitcheck.planning.request import open_request
+from fitcheck.planning.rig import Rig, Stated
+from fitcheck.report.console import console, progress_bar
 from fitcheck.report.headroom import headroom_section
-from fitcheck.report.plan import print_notes
 from fitcheck.units import MIB, parse_size_bytes
 
 PARSING = LLAMA_FLAGS
 
 
+@with_machine(NO_PREDICTION)
 def command(
+    stated: Stated,
     words: Words = None,
     step: Annotated[
         str, typer.Option(metavar="SIZE", help="How closely to search, and how much to spare.")
@@ -28,9 +30,6 @@ def command(
             min=1, max=86400, metavar="SECONDS", help="How long a load or a fill may take."
         ),
     ] = 1800,
-    llama_bin: LlamaBin = None,
-    cap: Cap = None,
-    vram: Vram = None,
     unplanned: Annotated[
         str | None,
         typer.Option(
@@ -56,20 +55,15 @@ def command(
     unplanned_bytes = 0 if unplanned is None else parse_size_bytes(unplanned, "--unplanned", MIB)
     if unplanned_bytes < 0:
         raise BadInputError(f"--unplanned: {unplanned} is negative")
-    if unplanned is not None and vram is None:
+    rig = Rig.of(stated)
+    if unplanned is not None and (rig.devices or not rig.cards):
         raise BadInputError("--unplanned is for simulated cards; pass --vram too")
 
-    pasted = read_pasted(words or [])
-    with open_rig(vram, cap, llama_bin) as rig, progress_bar() as progress:
-        if not rig.is_sized:
-            raise BadInputError(
-                "this build finds no GPU; pass --llama-bin with a build that does, "
-                "or rehearse with --vram"
-            )
-        rig.cards = [replace(card, unplanned_bytes=unplanned_bytes) for card in rig.cards]
-        found = find_headroom(pasted.flags, rig, step_mib, patience, progress)
+    cards = tuple(replace(card, unplanned_bytes=unplanned_bytes) for card in rig.cards)
+    line = read_line(words)
+    with open_request(replace(rig, cards=cards), line) as request, progress_bar() as progress:
+        found = find_headroom(request, step_mib, patience, progress)
 
-    print_notes(pasted.notes, console(stderr=True))
     if as_json:
         print_json(found)
     else:

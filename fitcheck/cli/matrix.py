@@ -4,15 +4,21 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.cli.shared import EXIT_BAD_INPUT, EXIT_NO, Json, Vram, print_json
-from fitcheck.engine import parse_cards
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_NO, Json, print_json
 from fitcheck.errors import BadInputError
-from fitcheck.report.console import console
-from fitcheck.report.verification import print_verdict, progress
-from fitcheck.verify import Verdict, run_matrix
+from fitcheck.features.verify.matrix import run_matrix
+from fitcheck.features.verify.results import Verdict
+from fitcheck.planning.rig import Stated
+from fitcheck.report.console import console, progress_bar
+from fitcheck.report.verification import print_verdict
+
+_OWN_FIT = dict.fromkeys(("llama_bin", "cap"), "it checks fitcheck's own fit, on simulated cards")
 
 
+@with_machine(NO_PREDICTION | _OWN_FIT)
 def command(
+    stated: Stated,
     models: Annotated[
         list[str] | None,
         typer.Argument(
@@ -27,7 +33,6 @@ def command(
             metavar="TEXT", help="llama-server's flags, in one pair of quotes.", show_default=False
         ),
     ] = "",
-    vram: Vram = None,
     as_json: Json = False,
 ) -> None:
     """Check every order on each model, at a budget in every stage or at --vram.
@@ -43,9 +48,9 @@ def command(
         words = shlex.split(flags)
     except ValueError as error:
         raise BadInputError(f"--flags: {str(error).lower()}") from None
-    cards = [] if vram is None else parse_cards(vram)
-    with progress("Checking models") as on_progress:
-        verdict = run_matrix(models or [], on_progress, flags=words, cards=cards)
+    words += ["--threads", stated.threads] if stated.threads else []
+    with progress_bar() as progress:
+        verdict = run_matrix(models or [], progress, flags=words, cards=stated.cards())
     conclude(verdict, as_json)
 
 

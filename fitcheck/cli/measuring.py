@@ -8,32 +8,16 @@ from typing import Annotated
 
 import msgspec
 import typer
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fitcheck.cli.shared import print_json
-from fitcheck.measure.campaign import Progress as Reporter
-from fitcheck.measure.campaign import Question, measure
-from fitcheck.measure.results import Results
-from fitcheck.measure.rig import open_rig
-from fitcheck.report.console import console
+from fitcheck.cli.options import print_json
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.planning.pasted import read_pasted
+from fitcheck.progress import Progress
+from fitcheck.report.console import console, progress_bar
 from fitcheck.report.measurements import sections
+from fitcheck.report.plan import print_notes
+from fitcheck.timing.results import Results
 
-IdleVram = Annotated[
-    str | None,
-    typer.Option(
-        "--vram",
-        metavar="SIZE",
-        help="Time the host's share on an idle simulated card of this size, even with a real GPU.",
-    ),
-]
-Cap = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Occupy the real card until only this much is free."),
-]
-LlamaBin = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Run your own build of llama.cpp, patched or not."),
-]
 Out = Annotated[
     Path | None,
     typer.Option(
@@ -49,34 +33,18 @@ Tokens = Annotated[
 Quick = Annotated[bool, typer.Option("--quick", help="Fewer arms, depths and tokens.")]
 
 
-def run(
-    question: Question, out: Path | None, vram: str | None, cap: str | None, llama_bin: Path | None
-) -> Results:
-    with resumable(), open_rig(vram, cap, llama_bin) as rig, progress_bar() as progress:
-        return measure(question, rig, out, progress)
+def read_line(words: list[str] | None) -> CommandLine:
+    pasted = read_pasted(words or [])
+    print_notes(pasted.notes, console(stderr=True))
+    return pasted.line
 
 
 @contextmanager
-def progress_bar() -> Iterator[Reporter]:
-    """A bar on a terminal, and a line a turn elsewhere."""
-    errors = console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
-    task = bar.add_task("")
-
-    def progress(doing: str, done: int, total: int) -> None:
-        bar.update(task, description=doing, completed=done, total=total)
-        if not errors.is_terminal:
-            errors.print(f"[{done}/{total}] {doing}", soft_wrap=True)
-
-    with bar:
-        yield progress
-
-
-@contextmanager
-def resumable() -> Iterator[None]:
+def resumable() -> Iterator[Progress]:
+    """The progress bar of a run that is saved as it goes."""
     try:
-        yield
+        with progress_bar() as progress:
+            yield progress
     except KeyboardInterrupt:
         message = "Interrupted. What was measured is saved; the same command resumes."
         console(stderr=True).print(message)

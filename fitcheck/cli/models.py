@@ -1,4 +1,4 @@
-from fitcheck.cli.shared import Json, print_json
+from fitcheck.cli.options import Json, print_json
 from fitcheck.models import builtin_names, builtin_spec
 from fitcheck.report.console import console, table
 from fitcheck.units import GIB

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.cli.shared import EXIT_NO
+from fitcheck.cli.options import EXIT_NO
 from fitcheck.engine.patching import PatchConflictError, apply_series
 
 

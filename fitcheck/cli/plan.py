@@ -3,12 +3,14 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fitcheck.cli.hardware import Depth, parse_depth, with_setup
-from fitcheck.cli.shared import EXIT_NO, LLAMA_FLAGS, Json, Words
+from fitcheck.cli.machine import with_machine
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Depth, Json, Words, parse_depth
+from fitcheck.engine.command_line import CommandLine
 from fitcheck.errors import BadInputError
+from fitcheck.features.plan.forecast import PredictedPlan, forecast
 from fitcheck.planning.pasted import read_pasted
-from fitcheck.predict.forecast import PredictedPlan, forecast_request
-from fitcheck.predict.setup import Setup
+from fitcheck.planning.request import open_request
+from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.console import console
 from fitcheck.report.exports import EXPORTS, Export, Source
 from fitcheck.report.plan import print_diagnosis, print_notes, print_plan
@@ -21,9 +23,9 @@ To = Annotated[
 ]
 
 
-@with_setup
+@with_machine({})
 def command(
-    setup: Setup, words: Words = None, depth: Depth = None, to: To = None, as_json: Json = False
+    stated: Stated, words: Words = None, depth: Depth = None, to: To = None, as_json: Json = False
 ) -> None:
     """Show where llama-server would put a model, and how fast it would run, beside stock.
 
@@ -43,14 +45,14 @@ def command(
     if to and as_json:
         raise BadInputError("--to and --json each choose the output; pass one of them")
     pasted = read_pasted(words or [])
-    with setup.open(pasted.flags) as request:
-        plan = forecast_request(request, setup, parse_depth(depth))
+    with open_request(Rig.of(stated), pasted.line) as request:
+        plan = forecast(request, parse_depth(depth))
     plan = msgspec.structs.replace(plan, notes=pasted.notes + plan.notes)
 
-    program = pasted.program if setup.llama_bin is None else setup.program
+    program = request.rig.program if request.rig.bin_dir else pasted.program
     server = program("llama-server")
     if to:
-        line = request.line.parse(request.line.options.values(), plan.args)
+        line = CommandLine.parse(plan.args)
         export = EXPORTS[to](Source(plan, line, request.settings.model, program))
         _print_export(export, plan, server)
     elif as_json:

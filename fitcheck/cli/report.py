@@ -3,21 +3,27 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.cli.measuring import Cap, IdleVram, LlamaBin, Quick, run
-from fitcheck.cli.shared import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
+from fitcheck.cli.measuring import Quick, read_line, resumable
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
 from fitcheck.engine.programs import install_dir
 from fitcheck.errors import BadInputError
-from fitcheck.measure.campaign import Question
-from fitcheck.measure.results import find_results, load
-from fitcheck.predict.study.results import load_study
-from fitcheck.report import page, parts, verification
-from fitcheck.verify import run_matrix
+from fitcheck.features.bench.views import bench
+from fitcheck.features.cost import cost
+from fitcheck.features.study.results import load_study
+from fitcheck.features.verify.matrix import run_matrix
+from fitcheck.planning.rig import Rig, Stated
+from fitcheck.report import page, verification
+from fitcheck.timing.campaign import Question
+from fitcheck.timing.results import find_results, load
 
 PARSING = LLAMA_FLAGS
 _DEFAULT_MODEL = ["qwen3.8-27b-ud-q4_k_m", "-c", "61440"]
 
 
+@with_machine(NO_PREDICTION)
 def command(
+    stated: Stated,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report and results go.")],
     words: Words = None,
     saved: Annotated[
@@ -30,9 +36,6 @@ def command(
         Path | None,
         typer.Option(metavar="PATH", help="A saved `fitcheck study`. [default: fitcheck's own]"),
     ] = None,
-    vram: IdleVram = None,
-    cap: Cap = None,
-    llama_bin: LlamaBin = None,
     quick: Quick = False,
     as_json: Json = False,
 ) -> None:
@@ -46,19 +49,20 @@ def command(
       fitcheck report --out review --quick
       fitcheck report --out review --results fitcheck-results
     """
-    if saved and (words or vram or cap or llama_bin or quick):
+    if saved and (words or quick or stated != Stated()):
         raise BadInputError("--results times nothing, so it takes no model, card or --quick")
     predictions = load_study(study or install_dir() / "study")
     measured = [load(path) for path in find_results(saved)] if saved else []
     out.mkdir(parents=True, exist_ok=True)
-    if not saved:
-        for kind in ("depth", "cost"):
-            question = Question(kind, words or _DEFAULT_MODEL, quick=quick)
-            measured.append(run(question, out / "results" / f"{kind}.json", vram, cap, llama_bin))
-    with verification.progress("Checking the matrix") as on_progress:
-        verdict = run_matrix([], on_progress)
+    with resumable() as progress:
+        if not saved:
+            rig, line = Rig.of(stated), read_line(words or _DEFAULT_MODEL)
+            depth = Question("depth", quick=quick, out=out / "results" / "depth.json")
+            costs = Question("cost", quick=quick, out=out / "results" / "cost.json")
+            measured = [bench(depth, rig, line, progress), cost(costs, rig, line, progress)]
+        verdict = run_matrix([], progress)
 
-    contents = [parts.matrix(verdict), *map(parts.measurement, measured), parts.study(predictions)]
+    contents = [page.matrix(verdict), *map(page.measurement, measured), page.study(predictions)]
     files = {"page": out / "report.html", "summary": out / "summary.md"}
     files["page"].write_text(page.page(contents), encoding="utf-8")
     files["summary"].write_text(page.summary(contents), encoding="utf-8")

@@ -1,25 +1,21 @@
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from msgspec import structs
-from rich.progress import track
 
-from fitcheck.cli.shared import Json, print_json
+from fitcheck.cli.options import Json, print_json
 from fitcheck.errors import BadInputError
-from fitcheck.measure.results import find_results, load
+from fitcheck.features.study.grid import dense_models
+from fitcheck.features.study.results import load_study, save_study
+from fitcheck.features.study.summary import stage_2_evidence, summarise
+from fitcheck.features.study.sweep import run_study
 from fitcheck.models.files import builtin_name
-from fitcheck.predict.study.fits import Fits
-from fitcheck.predict.study.grid import dense_models
-from fitcheck.predict.study.results import load_study, save_study
-from fitcheck.predict.study.stage_2 import stage_2_evidence
-from fitcheck.predict.study.summary import summarise
-from fitcheck.predict.study.sweep import run_study
 from fitcheck.report.charts import as_png
-from fitcheck.report.console import console
+from fitcheck.report.console import console, progress_bar
 from fitcheck.report.study import print_study
 from fitcheck.report.study_chart import draw_study
+from fitcheck.timing.results import find_results, load
 
 Models = Annotated[
     list[str] | None,
@@ -65,7 +61,8 @@ def command(
     measured = stage_2_evidence(map(load, find_results(results or [])))
     out.mkdir(parents=True, exist_ok=True)  # a bad folder should fail before the minutes of work
     if study is None:
-        study = run_study(names, _with_progress)
+        with progress_bar() as progress:
+            study = run_study(names, progress)
         save_study(study, out / "study.json")
     (out / "study.png").write_bytes(as_png(draw_study(study)))
     if as_json:
@@ -81,9 +78,3 @@ def _dense_model(text: str) -> str:
     if name is None or name not in dense_models():
         raise BadInputError(f"{text}: not a dense built-in model; see `fitcheck models`")
     return name
-
-
-def _with_progress(fits: Iterable[Fits], total: int) -> Iterable[Fits]:
-    status = console(stderr=True)
-    hidden = not status.is_terminal
-    return track(fits, "Fitting", total, console=status, transient=True, disable=hidden)

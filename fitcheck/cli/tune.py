@@ -1,37 +1,34 @@
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from fitcheck.cli.hardware import parse_depth
+from fitcheck.cli.machine import NO_PREDICTION, with_machine
 from fitcheck.cli.measuring import (
-    Cap,
-    IdleVram,
-    LlamaBin,
     Out,
     Passes,
     Tokens,
     print_command,
-    progress_bar,
+    read_line,
     resumable,
 )
-from fitcheck.cli.shared import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, parse_depth, print_json
 from fitcheck.errors import BadInputError
-from fitcheck.measure.campaign import Question, default_path
-from fitcheck.measure.rig import open_rig
-from fitcheck.measure.tune import Turn, tune, verdict
-from fitcheck.planning.pasted import read_pasted
+from fitcheck.features.tune.tuner import Turn, tune, verdict
+from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.charts import pictures
 from fitcheck.report.console import console
-from fitcheck.report.plan import print_notes
 from fitcheck.report.tuning import tuning_sections
+from fitcheck.timing.arms import open_timed
+from fitcheck.timing.campaign import Question, default_path
 from fitcheck.units import parse_count
 
 PARSING = LLAMA_FLAGS
 
 
+@with_machine(NO_PREDICTION)
 def command(
+    stated: Stated,
     words: Words = None,
     turn: Annotated[
         str,
@@ -49,12 +46,9 @@ def command(
             show_default=False,
         ),
     ] = "0",
-    llama_bin: LlamaBin = None,
     confirm_bin: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A second build, for the confirming run.")
+        str | None, typer.Option(metavar="DIR", help="A second build, for the confirming run.")
     ] = None,
-    cap: Cap = None,
-    vram: IdleVram = None,
     out: Out = None,
     passes: Passes = 3,
     tokens: Tokens = None,
@@ -71,18 +65,16 @@ def command(
       fitcheck tune model.gguf -c 32k -fitt 400 --llama-bin ~/llama.cpp
       fitcheck tune olmoe-1b-7b-q4_k_m --vram 4GB
     """
-    pasted = read_pasted(words or [])
-    question = Question("tune", pasted.flags, passes=passes, tokens=tokens or 0)
+    question = Question("tune", passes=passes, tokens=tokens or 0, out=out)
     typical = _parse_turn(turn, depth)
-    with resumable(), open_rig(vram, cap, llama_bin) as rig, progress_bar() as progress:
-        results, tuned = tune(question, typical, rig, confirm_bin, out, progress)
+    with open_timed(Rig.of(stated), read_line(words)) as request, resumable() as progress:
+        results, tuned = tune(question, typical, request, confirm_bin, progress)
 
     saved = out or default_path("tune", results.model)
     picture = saved.with_name(saved.name.removesuffix(".json") + ".png")
     for png in pictures(results).values():
         picture.write_bytes(png)
         console(stderr=True).print(f"The sweeps are drawn in {picture}", soft_wrap=True)
-    print_notes(pasted.notes, console(stderr=True))
     if as_json:
         summary = {"verdict": verdict(results), "command": tuned}
         print_json(msgspec.structs.asdict(results) | summary)

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from fitcheck.cli.shared import Json, print_json
+from fitcheck.cli.options import Json, print_json
 from fitcheck.engine import Engine
-from fitcheck.predict.tables import PUBLISHED, read_tables
-from fitcheck.predict.validation import validate
+from fitcheck.features.validate.scores import validate
+from fitcheck.features.validate.tables import PUBLISHED, read_tables
 from fitcheck.report.console import console
 from fitcheck.report.validation import print_validation
 

@@ -3,9 +3,9 @@ from typing import Annotated
 import typer
 
 from fitcheck.cli.matrix import conclude
-from fitcheck.cli.shared import Json
-from fitcheck.report.verification import progress
-from fitcheck.verify.suites import SUITES, run_suites
+from fitcheck.cli.options import Json
+from fitcheck.features.verify.suites import SUITES, run_suites
+from fitcheck.report.console import progress_bar
 
 
 def command(
@@ -30,6 +30,6 @@ def command(
       fitcheck verify architectures --json
       fitcheck verify lending --seed 7
     """
-    with progress("Verifying") as on_progress:
-        verdict = run_suites(suites or [], on_progress, seed=seed)
+    with progress_bar() as progress:
+        verdict = run_suites(suites or [], progress, seed=seed)
     conclude(verdict, as_json)

@@ -1,16 +1,23 @@
-"""Simulated cards."""
+"""Simulated cards, and which kind a real one is."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args
 
+from fitcheck.engine.results import Device
 from fitcheck.errors import BadInputError
 from fitcheck.units import GIB, parse_size_bytes
 
 MAX_CARDS = 15  # llama.cpp schedules 16 backends, and one is the CPU
 
 IDLE_CARD = "simulated card, idle"
+
+_INTEGRATED = re.compile(
+    r"\b(U?HD|Iris)\b.*Graphics|(Intel|Arc|Radeon)(\((R|TM)\))? Graphics|Radeon.* Vega \d+ Graphics"
+    r"|Radeon(\(TM\))? (\d{3}M|\d{4}S)\b|Arc(\(TM\))? \d{3}[VT]\b|\b(GB10|Orin|Adreno|Mali)\b",
+    re.IGNORECASE,
+)
 
 CardKind = Literal["discrete", "vulkan", "igpu", "metal", "rpc"]
 
@@ -77,3 +84,12 @@ def backend_setting(cards: Sequence[Card]) -> str:
         f"{card.block_bytes if card.kind == 'vulkan' else 0} {card.name} {card.description}"
         for card in named(cards)
     )
+
+
+def kind_of(device: Device) -> CardKind:
+    """--list-devices does not print a device's type, so this goes by what it is called."""
+    if device.name.startswith(("MTL", "Metal")):
+        return "metal"
+    if device.name.startswith("RPC"):
+        return "rpc"
+    return "igpu" if _INTEGRATED.search(device.description) else "discrete"

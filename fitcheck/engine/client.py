@@ -1,4 +1,4 @@
-"""The typed face of the extension."""
+"""`Engine`: the extension's functions, typed, and called in a worker process."""
 
 import json
 import os
@@ -35,6 +35,7 @@ class Engine:
     """
 
     def __init__(self, cards: Sequence[Card] = (), *, timeout_s: float = 300) -> None:
+        self.cards = tuple(cards)
         self._setting = backend_setting(cards)
         self._timeout_s = timeout_s
         self._worker: subprocess.Popen[bytes] | None = None
@@ -58,7 +59,7 @@ class Engine:
         setting = backend_setting(cards)
         if not (setting and self._setting):
             self.close()
-        self._setting = setting
+        self.cards, self._setting = tuple(cards), setting
 
     def fit(
         self, args: Sequence[str], *, program: Program = "llama-server", upstream: bool = False

@@ -18,20 +18,9 @@ import httpx
 import psutil
 
 from fitcheck.engine.cards import Card
+from fitcheck.engine.flags import SERVING_FLAGS, variables_of
 from fitcheck.engine.programs import environment, program_path
 from fitcheck.errors import FitcheckError
-
-# They would lock us out of our own server, let others in, hide its log, or touch the user's files
-# and tools.
-SERVING_FLAGS = (
-    *("--host", "--port", "--api-key", "--api-key-file", "--api-prefix"),
-    *("--connect", "--connect-code", "--ui-mcp-proxy", "--log-jsonl"),
-    *("--ssl-key-file", "--ssl-cert-file", "--log-file", "--log-disable", "--log-prompts-dir"),
-    *("--agent", "--tools", "--tools-runtime", "--mcp-servers-config", "--mcp-servers-json"),
-)
-_SERVING_VARIABLES = {"LLAMA_API_KEY"} | {
-    "LLAMA_ARG_" + flag[2:].upper().replace("-", "_") for flag in SERVING_FLAGS
-}
 
 # How CUDA, HIP, Vulkan, Metal and the simulated card say it; then cuBLAS; then SYCL.
 _OUT_OF_MEMORY = re.compile(
@@ -118,7 +107,8 @@ def serve(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     program = bin_dir / "llama-server" if bin_dir else program_path("llama-server", cards)
-    env = {k: value for k, value in environment(cards).items() if k not in _SERVING_VARIABLES}
+    serving = variables_of(SERVING_FLAGS)
+    env = {name: value for name, value in environment(cards).items() if name not in serving}
     env |= variables
     if not cards:
         # CUDA hands "out of memory" to the logging thread and aborts. Only the time that a

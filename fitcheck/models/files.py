@@ -10,7 +10,7 @@ import msgspec
 
 from fitcheck.engine import Engine, Header
 from fitcheck.errors import BadInputError, FitcheckError
-from fitcheck.models.cache import skeleton
+from fitcheck.models.skeletons import skeleton
 from fitcheck.models.spec import builtin_names, builtin_spec
 
 MAX_LAYERS = 512  # llama.cpp's own limit

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fitcheck.models.cache import skeleton
+from fitcheck.models.skeletons import skeleton
 from fitcheck.models.spec import Spec, TensorGroup, Value
 
 _WIDTH, _FFN_WIDTH, _LAYERS, _IMAGE_PIXELS, _PATCH_PIXELS = 1152, 4304, 8, 448, 14

@@ -12,7 +12,7 @@ import numpy as np
 
 from fitcheck.engine import Engine
 from fitcheck.errors import BadInputError
-from fitcheck.models.cache import cached
+from fitcheck.models.skeletons import file_for
 from fitcheck.models.spec import Spec
 from fitcheck.models.writer import Extent, write_skeleton
 from fitcheck.units import GIB
@@ -35,7 +35,7 @@ def generated(engine: Engine, spec: Spec) -> Path:
             )
         fill(engine, path, extents)
 
-    return cached(spec, "generated", write)
+    return file_for(spec, "generated", write)
 
 
 def fill(engine: Engine, path: Path, extents: Sequence[Extent]) -> None:

@@ -1,6 +1,1 @@
-"""A request in, a plan out."""
-
-from fitcheck.planning.placement import Placement
-from fitcheck.planning.planner import Plan, plan
-
-__all__ = ["Placement", "Plan", "plan"]
+"""The flow under every command: a `Rig`, then a `Request` on it, then its `Placed`."""

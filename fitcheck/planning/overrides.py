@@ -1,16 +1,15 @@
-"""A command line's tensor overrides, whichever flags they came from."""
+"""A command line's tensor overrides, whichever flags they came from, and their patterns."""
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from fitcheck.engine import HOST
+from fitcheck.engine.command_line import Argument, CommandLine
+from fitcheck.engine.flags import OVERRIDE_FLAGS, PLACEMENT_FLAGS
 from fitcheck.models.files import MAX_LAYERS
-from fitcheck.planning.command_line import Argument, CommandLine
-
-OVERRIDE_FLAGS = ("-ot", "-cmoe", "-ncmoe", "-ncffn")
-PLACEMENT_FLAGS = ("-ngl", "-ts", *OVERRIDE_FLAGS, "-fit")  # each keeps --fit from placing
 
 # As in llama.cpp's common.h.
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
@@ -57,7 +56,7 @@ def with_overrides(line: CommandLine, overrides: Iterable[Override]) -> CommandL
             words[-1] += f",{override.entry}"
         else:
             words += ["-ot", override.entry]
-    added = line.parse(line.options.values(), words).arguments
+    added = line.parse(words).arguments
     return replace(line, arguments=line.without(*OVERRIDE_FLAGS).arguments + added)
 
 
@@ -72,12 +71,6 @@ def placement_flags(line: CommandLine) -> list[str]:
     return list(dict.fromkeys(flags))
 
 
-def is_off(line: CommandLine, flag: str) -> bool:
-    """Whether the last word on a switch, such as -kvo and -nkvo, was the negative one."""
-    spellings = [argument.flag for argument in line.arguments if argument.is_any([flag])]
-    return bool(spellings) and spellings[-1].startswith(("--no-", "-n"))
-
-
 def _overrides_in(argument: Argument) -> Iterator[Override]:
     words = (argument.flag, *argument.values)
     if argument.is_any(["-ot"]):
@@ -90,3 +83,20 @@ def _overrides_in(argument: Argument) -> Iterator[Override]:
         layers = "|".join(map(str, range(min(count, MAX_LAYERS))))
         part = _EXPERTS if argument.is_any(["-ncmoe"]) else _DENSE_FFN
         yield Override(rf"blk\.({layers}){part}", HOST, words)
+
+
+def pattern(names: Iterable[str]) -> str:
+    """One anchored pattern, factored because the loader compiles it for every tensor."""
+    alternatives = []
+    layers_by_part = defaultdict(list)
+    for name in sorted(names):
+        if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
+            layers_by_part[match[2]].append(match[1])
+        else:
+            alternatives.append(re.escape(name))
+    parts_by_layers = defaultdict(list)
+    for part, layers in layers_by_part.items():
+        parts_by_layers["|".join(sorted(layers, key=int))].append(re.escape(part))
+    for numbers, parts in parts_by_layers.items():
+        alternatives.append(rf"blk\.({numbers})\.({'|'.join(parts)})")
+    return f"(^({'|'.join(alternatives)})$)"

@@ -1,57 +1,25 @@
-"""A command as people paste it: in one piece, behind variables, or half in the environment."""
+"""Finds llama-server's flags in a pasted command and in the environment."""
 
 import os
 import re
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from pathlib import Path
 
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.flags import MEMORY_FLAGS, OFF, ON, server_options
 from fitcheck.errors import BadInputError
 from fitcheck.planning.shell import ASSIGNMENT, commands_in
 
-# The variables that bear on memory become flags, so that a correction can change them.
-FLAGS = {
-    "LLAMA_ARG_CTX_SIZE": "-c",
-    "LLAMA_ARG_N_PARALLEL": "-np",
-    "LLAMA_ARG_BATCH": "-b",
-    "LLAMA_ARG_UBATCH": "-ub",
-    "LLAMA_ARG_THREADS": "-t",
-    "LLAMA_ARG_CACHE_TYPE_K": "-ctk",
-    "LLAMA_ARG_CACHE_TYPE_V": "-ctv",
-    "LLAMA_ARG_FLASH_ATTN": "-fa",
-    "LLAMA_ARG_DEVICE": "-dev",
-    "LLAMA_ARG_OVERRIDE_TENSOR": "-ot",
-    "LLAMA_ARG_CPU_MOE": "-cmoe",
-    "LLAMA_ARG_N_CPU_MOE": "-ncmoe",
-    "LLAMA_ARG_N_CPU_FFN": "-ncffn",
-    "LLAMA_ARG_N_GPU_LAYERS": "-ngl",
-    "LLAMA_ARG_SPLIT_MODE": "-sm",
-    "LLAMA_ARG_TENSOR_SPLIT": "-ts",
-    "LLAMA_ARG_MAIN_GPU": "-mg",
-    "LLAMA_ARG_FIT": "-fit",
-    "LLAMA_ARG_FIT_TARGET": "-fitt",
-    "LLAMA_ARG_MMPROJ": "--mmproj",
-    "LLAMA_ARG_SPEC_DRAFT_MODEL": "-md",
-    "LLAMA_ARG_SPEC_TYPE": "--spec-type",
-    "LLAMA_ARG_KV_OFFLOAD": "-kvo",
-    "LLAMA_ARG_SWA_FULL": "--swa-full",
-}
-_TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 _SERVER = re.compile(r"([^=]*/)?llama-server|[^=]*llama-server\.exe")
 _OF_THE_SHELL = ("$", "cd", "env", "exec", "export", "set")
 _LAUNCHERS = ("sudo", "nohup", "time", "nice", "taskset", "numactl", "prime-run")
-# Every older guide has these. llama.cpp now has --load-mode for them.
-_LOAD_MODES = {
-    ("--no-mmap",): "none",
-    ("--mlock",): "mmap+mlock",
-    ("--mlock", "--no-mmap"): "mlock",
-}
 
 
 @dataclass(frozen=True)
 class Pasted:
-    flags: list[str]
+    line: CommandLine
     notes: list[str]
     server: str = "llama-server"  # as the command starts it
 
@@ -70,9 +38,9 @@ def read_pasted(words: Sequence[str], environment: MutableMapping[str, str] = os
         {n: v for n, v in in_front.items() if re.fullmatch(r"LLAMA_ARG_.*|.*_VISIBLE_DEVICES", n)}
     )
     spelt_out = _as_flags(environment)
-    flags, notes = _updated([*(word for each in spelt_out.values() for word in each), *words])
-    _check_overrides(flags)
+    line = CommandLine.parse([*(word for each in spelt_out.values() for word in each), *words])
 
+    notes = list(line.notes)
     if inherited:
         notes.append(
             f"The commands here spell out {', '.join(inherited)} as flags. "
@@ -81,7 +49,7 @@ def read_pasted(words: Sequence[str], environment: MutableMapping[str, str] = os
     kept = [name for name in in_front if name not in (*spelt_out, "LLAMA_ARG_MODEL")]
     if kept := kept + [word for word in front if word in _LAUNCHERS]:
         notes.append(f"Keep your {', '.join(kept)} in front of the commands here.")
-    return Pasted(flags, notes, server) if server and "\\" not in server else Pasted(flags, notes)
+    return Pasted(line, notes, server) if server and "\\" not in server else Pasted(line, notes)
 
 
 def _split(words: Sequence[str], environment: Mapping[str, str]) -> list[str]:
@@ -116,41 +84,6 @@ def _around_server(words: list[str]) -> tuple[list[str], str | None, list[str]]:
     return words[:n_variables], None, words[n_variables:]
 
 
-def _updated(flags: list[str]) -> tuple[list[str], list[str]]:
-    """Today's spelling of flags that llama.cpp now refuses, and a note on each."""
-    changes = {}
-    if dropped := tuple(flag for flag in ("--mlock", "--no-mmap") if flag in flags):
-        mode = ["--load-mode", _LOAD_MODES[dropped]]
-        flags = [*(word for word in flags if word not in dropped), *mode]
-        changes[" ".join(dropped)] = " ".join(mode)
-    updated = []
-    for word, following in pairwise([*flags, "--"]):
-        updated.append(word)
-        if word in ("-fa", "--flash-attn") and re.match(r"-\D", following):
-            updated.append("on")
-            changes[f"a bare {word}"] = f"{word} on"
-    return updated, [
-        f"llama.cpp no longer takes {old}, so the commands here say {new}."
-        for old, new in changes.items()
-    ]
-
-
-def _check_overrides(flags: list[str]) -> None:
-    """Of all these, llama.cpp says only "invalid value" or "unknown buffer type"."""
-    values = [value for flag, value in pairwise(flags) if flag in ("-ot", "--override-tensor")]
-    for entry in (entry for value in values for entry in value.split(",")):
-        _, equals, device = entry.partition("=")
-        if not equals:
-            cause = "write PATTERN=CPU, and no comma inside the pattern: a comma starts the next"
-        elif ";" in device:
-            cause = "llama-server parts its entries by commas; the semicolon is llama-bench's"
-        elif not re.fullmatch(r"CPU|OpenCL|[A-Z][A-Za-z]*\d\S*", device):
-            cause = f"{device!r} is no device; write CPU, or a card's name such as CUDA0"
-        else:
-            continue
-        raise BadInputError(f"-ot {entry!r}: {cause}")
-
-
 def _is_file(word: str) -> bool:
     return os.path.isfile(os.path.expanduser(word))  # noqa: PTH111, PTH113 - pathlib can raise
 
@@ -158,17 +91,17 @@ def _is_file(word: str) -> bool:
 def _as_flags(environment: MutableMapping[str, str]) -> dict[str, list[str]]:
     """Take the variables out of `environment`, in the order in which llama.cpp reads them."""
     flags = {}
-    for name, flag in FLAGS.items():
-        if (value := environment.pop(name, None)) is None:
+    for flag, option in server_options().items():
+        if flag not in MEMORY_FLAGS:
             continue
-        if flag in ("-cmoe", "--swa-full"):
-            flags[name] = [flag] if value in _TRUE else []
-        elif flag != "-kvo":
-            flags[name] = [flag, value]
-        elif value in _TRUE + _FALSE:
-            flags[name] = ["-kvo" if value in _TRUE else "-nkvo"]
-        else:
-            raise BadInputError(f"{name}: {value!r} is neither on nor off")
-    if environment.pop("LLAMA_ARG_NO_KV_OFFLOAD", None) is not None:
-        flags["LLAMA_ARG_NO_KV_OFFLOAD"] = ["-nkvo"]
+        for name in (name for name in option.variables if name in environment):
+            value = environment.pop(name)
+            if name != option.variables[0]:  # such as LLAMA_ARG_NO_KV_OFFLOAD, with any value
+                value = "off"
+            if option.n_values:
+                flags[name] = [flag, value]
+            elif option.negations and value not in ON + OFF:
+                raise BadInputError(f"{name}: {value!r} is neither on nor off")
+            else:
+                flags[name] = [flag] if value in ON else option.negations[:1]
     return flags

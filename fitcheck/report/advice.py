@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
-from fitcheck.predict.advice import Advice, LargestContext, Option, Speculation
+from fitcheck.features.advise.results import Advice, LargestContext, Option, Speculation
 from fitcheck.report.console import table
-from fitcheck.report.plan import card_lines
-from fitcheck.report.prediction import generation_with_range, hardware_lines, tokens_per_s
+from fitcheck.report.plan import card_lines, generation_with_range, hardware_lines, tokens_per_s
 
 
 def print_advice(advice: Advice, out: Console, program: str = "llama-server") -> None:

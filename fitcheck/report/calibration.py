@@ -5,11 +5,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from fitcheck.predict.hardware import Rate
-from fitcheck.predict.model import RANGE_DEVIATIONS
-from fitcheck.predict.profile import Profile
-from fitcheck.predict.tensor_types import TENSOR_TYPES
 from fitcheck.report.console import table
+from fitcheck.speed.hardware import Rate
+from fitcheck.speed.model import RANGE_DEVIATIONS
+from fitcheck.speed.profile import Profile
+from fitcheck.speed.tensor_types import TENSOR_TYPES
 
 _NAMES: dict[Rate, str] = {
     "core": "a core, on weights",

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from fitcheck.measure.bench import LEND, STOCK
-from fitcheck.measure.results import Arm, Results
-from fitcheck.measure.summary import Phase, Spread, costs, crossover_depth, lever_name, stock_for
+from fitcheck.features.bench.views import LEND
 from fitcheck.report.measurements import arm_name, caption, is_host_share, speed, unit
 from fitcheck.report.tuning_chart import draw_sweeps
+from fitcheck.timing.results import STOCK, Arm, Results
+from fitcheck.timing.summary import Phase, Spread, costs, crossover_depth, lever_name, stock_for
 
 _OURS, _LEND, _STOCK, _NEUTRAL = "#0072b2", "#009e73", "#d55e00", "#8a8a8a"
 _CURVES = (LEND, "ffn", STOCK)

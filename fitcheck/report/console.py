@@ -1,10 +1,15 @@
-"""The look that all commands share."""
+"""The console, tables and progress bar that all commands share."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import rich.progress
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from fitcheck.progress import Progress
 
 _PIPE_WIDTH = 200  # a pipe has no width, and a table must not fold there
 
@@ -23,3 +28,26 @@ def table(*headings: str, text_columns: int = 1) -> Table:
         justify_left = index < text_columns
         result.add_column(heading, justify="left" if justify_left else "right", overflow="fold")
     return result
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on a terminal, and in a log a line for each step, or each tenth of many."""
+    errors = console(stderr=True)
+    columns = (
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TimeElapsedColumn(),
+    )
+    bar = rich.progress.Progress(
+        *columns, console=errors, transient=True, disable=not errors.is_terminal
+    )
+    task = bar.add_task("")
+
+    def progress(doing: str, done: int, total: int) -> None:
+        bar.update(task, description=doing, completed=done, total=total)
+        if not errors.is_terminal and (total <= 100 or done % (total // 10) == 0):
+            errors.print(f"[{done}/{total}] {doing}", soft_wrap=True)
+
+    with bar:
+        yield progress

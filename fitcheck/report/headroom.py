@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fitcheck.measure.headroom import Headroom, Start
+from fitcheck.features.headroom import Headroom, Start
 from fitcheck.report.sections import Section
 
 

@@ -4,11 +4,11 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from fitcheck.measure.bench import STOCK
-from fitcheck.measure.cost import DRAFT_TOKENS
-from fitcheck.measure.results import Arm, Results
-from fitcheck.measure.summary import (
+from fitcheck.report.sections import Section
+from fitcheck.timing.results import STOCK, Arm, Results
+from fitcheck.timing.summary import (
     ASSUMED_ACCEPTANCE,
+    DRAFT_TOKENS,
     Finding,
     Phase,
     Spread,
@@ -19,7 +19,6 @@ from fitcheck.measure.summary import (
     stock_for,
     token_ms,
 )
-from fitcheck.report.sections import Section
 
 _PHASES: tuple[Phase, ...] = ("generation", "prefill")
 _HOST_SHARE_NOTE = (

@@ -5,7 +5,16 @@ import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fitcheck.features.study.results import Study
+from fitcheck.features.verify.results import Verdict
+from fitcheck.report import verification
+from fitcheck.report.charts import as_png, pictures
+from fitcheck.report.measurements import sections
 from fitcheck.report.sections import Section
+from fitcheck.report.study import headlines
+from fitcheck.report.study_chart import draw_study
+from fitcheck.report.tuning import tuning_sections
+from fitcheck.timing.results import Results
 
 _TITLE = "fitcheck: FFN-first --fit for llama.cpp, verified and measured"
 _LABELS = (
@@ -45,3 +54,25 @@ def page(parts: Sequence[Part]) -> str:
 def summary(parts: Sequence[Part]) -> str:
     sections = [section.markdown() for part in parts for section in part.sections]
     return "\n".join([f"## {_TITLE}\n", f"{_LABELS}\n", *sections])
+
+
+def matrix(verdict: Verdict) -> Part:
+    violations = [f"{v.model}: {v.check}: {v.detail}; run {v.command}" for v in verdict.violations]
+    section = Section(
+        "The ordering matrix",
+        verification.summary(verdict),
+        *verification.matrix_table(verdict),
+        [verification.MATRIX_LEGEND, *violations],
+    )
+    return Part([section])
+
+
+def measurement(results: Results) -> Part:
+    tables = tuning_sections(results) if results.kind == "tune" else sections(results)
+    return Part(tables, list(pictures(results).values()))
+
+
+def study(saved: Study) -> Part:
+    caption = f"{saved.label} on {saved.date}, for patches {saved.patches}, by `fitcheck study`"
+    section = Section("Does it hold on other machines?", caption, notes=headlines(saved))
+    return Part([section], [as_png(draw_study(saved))])

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.table import Table
 
-from fitcheck.predict.study.results import Study
-from fitcheck.predict.study.stage_2 import Evidence
-from fitcheck.predict.study.summary import (
+from fitcheck.features.study.results import Study
+from fitcheck.features.study.summary import (
     LEND_LOSS,
     NEAR_BEST,
     TIE,
+    Evidence,
     Group,
     LendSummary,
     Summary,

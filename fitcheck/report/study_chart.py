@@ -7,8 +7,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, TwoSlopeNorm
 from matplotlib.figure import Figure
 
-from fitcheck.predict.study.grid import EXTREME_HOSTS
-from fitcheck.predict.study.results import Case, Study
+from fitcheck.features.study.grid import EXTREME_HOSTS
+from fitcheck.features.study.results import Case, Study
 
 _CONTEXT = 65536
 _CACHE_TYPE = "f16"

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fitcheck.measure.results import Arm, Results, Sweep
-from fitcheck.measure.timing import turns
-from fitcheck.measure.tune import SWEEPS, arms_of, turn_s, verdict, winner
+from fitcheck.features.tune.tuner import SWEEPS, arms_of, turn_s, verdict, winner
 from fitcheck.report.measurements import caption, caveats, is_host_share, speed, spread_text, unit
 from fitcheck.report.sections import Section
+from fitcheck.timing.results import Arm, Results, Sweep
+from fitcheck.timing.timer import turns
 
 _STEADY_RATIO = 1.25  # of a setting's slowest pass to its fastest
 _RULE = (

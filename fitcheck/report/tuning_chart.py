@@ -5,11 +5,11 @@ import textwrap
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fitcheck.measure.results import Results, Sweep
-from fitcheck.measure.summary import Phase
-from fitcheck.measure.tune import SWEEPS, winner
+from fitcheck.features.tune.tuner import SWEEPS, winner
 from fitcheck.report.measurements import caption, figure_text, is_host_share, speed, unit
 from fitcheck.report.tuning import in_order, why_untimed
+from fitcheck.timing.results import Results, Sweep
+from fitcheck.timing.summary import Phase
 
 _WINNER, _OTHER = "#0072b2", "#bbbbbb"
 _PHASES: tuple[Phase, ...] = ("generation", "prefill")

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from rich.console import Console
 from rich.table import Table
 
-from fitcheck.predict.validation import Contest, Score, ScoredRow, TableScore, Validation
+from fitcheck.features.validate.scores import Contest, Score, ScoredRow, TableScore, Validation
 from fitcheck.report.console import table
 
 _ARGS_WIDTH = 56

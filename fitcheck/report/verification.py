@@ -2,15 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import Progress
 
-from fitcheck.report.console import console, table
-from fitcheck.verify import Cell, Finding, Verdict
-from fitcheck.verify.pool import OnProgress
+from fitcheck.features.verify.results import Cell, Finding, Verdict
+from fitcheck.report.console import table
 
 _STAGE_HEADINGS = {
     0: "Whole",
@@ -118,18 +115,3 @@ def _stock_lines(faults: list[Finding]) -> Iterator[str]:
         yield "\nFaults that unpatched llama.cpp has too (--json lists all):"
     for check, (first, *others) in by_check.items():
         yield f"  {check}: {1 + len(others)}, such as {Path(first.model).name}: {first.detail}"
-
-
-@contextmanager
-def progress(description: str) -> Iterator[OnProgress]:
-    """A bar on a terminal, and a line for each tenth in a log."""
-    err = console(stderr=True)
-    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
-        task = bar.add_task(description, total=None)
-
-        def advance(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-            if not err.is_terminal and total > 10 and 10 * done // total > 10 * (done - 1) // total:
-                err.print(f"{description}: {done} of {total}")
-
-        yield advance

@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 from fitcheck import Card
 from fitcheck.errors import BadInputError
+from fitcheck.features.verify.architectures import tiny_models
+from fitcheck.features.verify.shapes import cut_model, split_model, with_layers
 from fitcheck.models import builtin_spec
 from fitcheck.models.projector import projector_skeleton
 from fitcheck.models.spec import Value
 from fitcheck.models.writer import write_skeleton
 from fitcheck.units import GIB, KIB
-from fitcheck.verify.architectures import tiny_models
-from fitcheck.verify.shapes import cut_model, with_layers
-from fitcheck.verify.split import split_model
 
 NAME = "tinyllama-1.1b-q4_k_m"
 SPEC = with_layers(builtin_spec(NAME), 4)

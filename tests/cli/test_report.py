@@ -5,9 +5,9 @@ import re
 from typer.testing import CliRunner
 
 from fitcheck.cli import build_app, report
+from fitcheck.features.verify.matrix import run_matrix
+from fitcheck.features.verify.shapes import small_spec
 from fitcheck.models.weights import generated
-from fitcheck.verify import run_matrix
-from fitcheck.verify.shapes import small_spec
 
 
 def test_the_report_has_every_part_and_needs_no_other_file(engine, tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ import pytest
 
 from fitcheck import BadInputError, Card, Engine, EngineCrashError, find_model
 from fitcheck.engine.server import OutOfMemoryError, serve
+from fitcheck.features.verify.shapes import cut_model
 from fitcheck.units import GIB, MIB
-from fitcheck.verify.shapes import cut_model
 
 SMALL = "tinyllama-1.1b-q4_k_m"
 

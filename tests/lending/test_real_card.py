@@ -11,10 +11,15 @@ import pytest
 from fitcheck import Engine
 from fitcheck.engine import HOST
 from fitcheck.engine.sessions import Step
-from fitcheck.models.weights import generated
-from fitcheck.verify.architectures import tiny_models
-from fitcheck.verify.lending import FFN_ON_CPU, Setting, bookkeeping_faults, changes
-from fitcheck.verify.lending_chats import (
+from fitcheck.features.verify.architectures import tiny_models
+from fitcheck.features.verify.lending import (
+    FFN_ON_CPU,
+    Setting,
+    bookkeeping_faults,
+    changes,
+    draw_steps,
+)
+from fitcheck.features.verify.lending_chats import (
     capacity_changes,
     chat_args,
     divergence,
@@ -22,8 +27,8 @@ from fitcheck.verify.lending_chats import (
     draw_turns,
     play_chats,
 )
-from fitcheck.verify.lending_steps import draw_steps
-from fitcheck.verify.shapes import small_spec
+from fitcheck.features.verify.shapes import small_spec
+from fitcheck.models.weights import generated
 from tests.lending import smollm2
 
 # Plain, sliding-window, hybrid and experts.

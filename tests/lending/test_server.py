@@ -8,10 +8,8 @@ import pytest
 
 from fitcheck import Card
 from fitcheck.engine.server import serve
-from fitcheck.models.weights import generated
-from fitcheck.units import GIB, MIB
-from fitcheck.verify.lending import FFN_ON_CPU
-from fitcheck.verify.lending_chats import (
+from fitcheck.features.verify.lending import FFN_ON_CPU
+from fitcheck.features.verify.lending_chats import (
     MAX_DIVERGENCE,
     ask,
     capacity_changes,
@@ -19,7 +17,9 @@ from fitcheck.verify.lending_chats import (
     divergences,
     play_chats,
 )
-from fitcheck.verify.shapes import MTP_FAMILY, small_spec
+from fitcheck.features.verify.shapes import MTP_FAMILY, small_spec
+from fitcheck.models.weights import generated
+from fitcheck.units import GIB, MIB
 from tests.lending import smollm2
 
 TOO_SMALL = Card(160 * MIB)

@@ -5,10 +5,9 @@ import pytest
 from fitcheck import Card
 from fitcheck.engine import HOST
 from fitcheck.engine.sessions import Step
-from fitcheck.planning.lending import Loan
-from fitcheck.planning.planner import place
-from fitcheck.planning.request import Request
+from fitcheck.planning.placed import Loan, place
 from fitcheck.units import MIB
+from tests.flow import read_request
 
 README_SETTINGS = [
     ("qwen3.8-27b-ud-q4_k_m", 61440, 15500),
@@ -20,8 +19,8 @@ TIER_BYTES = 128 * MIB
 
 def fitted(engine, model, context, free_mib, *flags):
     engine.use_cards([Card(free_mib * MIB)])
-    request = Request.read(engine, [model, "-c", str(context), "-np", "1", *flags])
-    return request, place(request)
+    request = read_request(engine, [model, "-c", str(context), "-np", "1", *flags])
+    return place(request)
 
 
 def on_cpu(loaded):
@@ -30,9 +29,9 @@ def on_cpu(loaded):
 
 @pytest.mark.parametrize(("model", "context", "free_mib"), README_SETTINGS)
 def test_each_tier_is_within_a_tier_and_a_matrix_of_a_fresh_fit(engine, model, context, free_mib):
-    request, placed = fitted(engine, model, context, free_mib)
-    tiers = Loan.of(request, placed).lending.tiers
-    moved_bytes = on_cpu(placed[1])
+    placed = fitted(engine, model, context, free_mib)
+    tiers = Loan.of(placed).lending.tiers
+    moved_bytes = on_cpu(placed.loaded)
     assert len(tiers) > 10
 
     # A tier is farthest from a fresh fit at the depth where it begins. Below 512, a fresh fit also
@@ -42,7 +41,7 @@ def test_each_tier_is_within_a_tier_and_a_matrix_of_a_fresh_fit(engine, model, c
         if tier.cells < 512:
             continue
         depth = max(depth, 512)
-        _, (_, fresh) = fitted(engine, model, depth, free_mib)
+        fresh = fitted(engine, model, depth, free_mib).loaded
         excesses_bytes[depth] = sum(moved_bytes) - tier.size_bytes - sum(on_cpu(fresh))
     assert max(excesses_bytes.values()) <= TIER_BYTES + max(moved_bytes)
 
@@ -55,11 +54,11 @@ def test_each_tier_is_within_a_tier_and_a_matrix_of_a_fresh_fit(engine, model, c
 def test_filling_the_context_allocates_nothing_on_a_card_with_no_slack(
     engine, model, context, free_mib
 ):
-    _, (placement, loaded) = fitted(engine, model, context, free_mib, "-b", "512")
-    engine.use_cards([Card(loaded.cards[0].total_bytes, idle=True)])
+    placed = fitted(engine, model, context, free_mib, "-b", "512")
+    engine.use_cards([Card(placed.loaded.cards[0].total_bytes, idle=True)])
     steps = [Step("decode", (512,), waits=False)] * (context // 512)
 
-    lent = engine.play([*placement.args, "--kv-lend", "on"], steps)
+    lent = engine.play([*placed.line.words, "--kv-lend", "on"], steps)
 
     assert len({seen.capacity for seen in lent.steps}) > 5
     assert {(seen.status, seen.allocations, seen.bus_bytes) for seen in lent.steps} == {(0, 0, 0)}
@@ -67,15 +66,13 @@ def test_filling_the_context_allocates_nothing_on_a_card_with_no_slack(
 
 def test_a_moe_model_lends_its_other_matrices_before_its_experts(engine):
     placing = ("-ngl", "all", "-cmoe", "-ot", r"attn_q\.weight=CPU")
-    request, placed = fitted(engine, "qwen3-30b-a3b-q4_k_m", 32768, 24000, *placing)
-    first, *_, last, _ = Loan.of(request, placed).lending.tiers
-    query_bytes = next(t.size_bytes for t in placed[1].tensors if "attn_q.weight" in t.name)
+    placed = fitted(engine, "qwen3-30b-a3b-q4_k_m", 32768, 24000, *placing)
+    first, *_, last, _ = Loan.of(placed).lending.tiers
+    query_bytes = next(t.size_bytes for t in placed.loaded.tensors if "attn_q.weight" in t.name)
     assert last.size_bytes == last.matrices * query_bytes
     assert first.size_bytes > 2500 * MIB
 
 
 def test_the_bias_of_lent_experts_follows_them_so_that_their_layers_split_disappears(engine):
-    request, placed = fitted(
-        engine, "gpt-oss-20b-mxfp4", 131072, 24000, "-ngl", "all", "-ncmoe", "5"
-    )
-    assert Loan.of(request, placed, [0]).at(0).decode.splits == 2  # the input embeddings, the rest
+    placed = fitted(engine, "gpt-oss-20b-mxfp4", 131072, 24000, "-ngl", "all", "-ncmoe", "5")
+    assert Loan.of(placed, [0]).at(0).decode.splits == 2  # the input embeddings, the rest

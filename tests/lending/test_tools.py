@@ -6,10 +6,9 @@ import shlex
 import pytest
 
 from fitcheck import Card
-from fitcheck.planning.request import Request
-from fitcheck.predict import Setup
-from fitcheck.predict.advice import advise
+from fitcheck.features.advise.adviser import advise
 from fitcheck.units import MIB
+from tests.flow import read_request
 
 LLAMA = ("llama-3.1-8b-q4_k_m", "-c", "32k")
 CARD = ("--vram", "7500MiB")
@@ -99,8 +98,8 @@ def test_a_wrong_value_is_refused_by_name(cli):
 def advice_for(engine):
     def run(*flags):
         engine.use_cards([Card(7500 * MIB)])
-        request = Request.read(engine, [*LLAMA, *flags])
-        return advise(request, Setup("7500MiB", host_ram="64GB"), depth=2048)
+        request = read_request(engine, [*LLAMA, *flags], vram="7500MiB", host_ram="64GB")
+        return advise(request, depth=2048)
 
     return run
 

@@ -5,9 +5,9 @@ import pytest
 from gguf import GGUFReader, dequantize
 
 from fitcheck import builtin_names, find_model
+from fitcheck.features.verify.shapes import small_spec
 from fitcheck.models import builtin_spec
 from fitcheck.models.weights import generated
-from fitcheck.verify.shapes import small_spec
 
 
 def test_models_lists_all_23(cli):

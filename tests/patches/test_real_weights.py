@@ -7,10 +7,11 @@ import shlex
 import pytest
 
 from fitcheck import Card, Engine
+from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.server import serve
+from fitcheck.features.verify.matrix import open_bench
+from fitcheck.features.verify.orders import stage_spans
 from fitcheck.units import GIB, MIB
-from fitcheck.verify.budgets import stage_spans
-from fitcheck.verify.matrix import open_bench
 
 FLAGS = ["-c", "4096", "-fitt", "0", "--no-repack", "-t", "1"]
 STAGES = (1, 2, 3, 5)  # it has no MTP layer
@@ -30,7 +31,7 @@ def model(smollm2_model):
 def free_bytes(model):
     """By stage, a card on which the ladder ends there."""
     with Engine([Card(GIB)]) as engine:
-        spans = stage_spans(open_bench(engine, str(model), FLAGS))
+        spans = stage_spans(open_bench(engine, str(model), CommandLine.parse(FLAGS)))
     assert set(spans) - {0} == set(STAGES)
     return {stage: spans[stage].at(0.5) for stage in STAGES}
 

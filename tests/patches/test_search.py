@@ -3,20 +3,21 @@
 import pytest
 
 from fitcheck import Card
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.features.verify.evidence import Evidence
+from fitcheck.features.verify.invariants import violations
+from fitcheck.features.verify.matrix import open_bench
+from fitcheck.features.verify.orders import stage_spans
+from fitcheck.features.verify.shapes import cut_model, looped
 from fitcheck.models import builtin_spec
-from fitcheck.models.cache import skeleton
+from fitcheck.models.skeletons import skeleton
 from fitcheck.units import MIB
-from fitcheck.verify.budgets import stage_spans
-from fitcheck.verify.evidence import Evidence
-from fitcheck.verify.invariants import violations
-from fitcheck.verify.matrix import open_bench
-from fitcheck.verify.shapes import cut_model, looped
 
 LFM2 = "lfm2-1.2b-q4_k_m"
 
 
 def fit(engine, name, free_mib, flags):
-    bench = open_bench(engine, name, flags.split())
+    bench = open_bench(engine, name, CommandLine.parse(flags.split()))
     cards = (Card(free_mib * MIB),)
     e = Evidence(bench, cards, "auto", bench.fit(cards, "auto"))
     assert violations(e) == []
@@ -56,7 +57,11 @@ def test_a_model_that_runs_its_blocks_twice_keeps_more_layers_than_under_stock(e
 
 
 def test_where_every_lower_ngl_loses_flash_attention_the_ladder_goes_on_without(engine):
-    bench = open_bench(engine, str(cut_model("llama-3.1-8b-q4_k_m", 8)), ["-c", "32k", "-np", "32"])
+    bench = open_bench(
+        engine,
+        str(cut_model("llama-3.1-8b-q4_k_m", 8)),
+        CommandLine.parse(["-c", "32k", "-np", "32"]),
+    )
     spans = stage_spans(bench)
     in_stage_1, in_stage_5 = (bench.card(spans[stage].at(0.9)) for stage in (1, 5))
 

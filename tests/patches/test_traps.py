@@ -11,20 +11,19 @@ from msgspec.structs import replace
 from fitcheck import Card
 from fitcheck.engine import HOST
 from fitcheck.errors import EngineCrashError
+from fitcheck.features.plan.planner import plan
+from fitcheck.features.verify import sleep
+from fitcheck.features.verify.architectures import TINY_FLAGS, tiny_models
+from fitcheck.features.verify.bench import Bench
+from fitcheck.features.verify.evidence import Evidence
+from fitcheck.features.verify.invariants import stock_faults, violations
+from fitcheck.features.verify.judge import judge
+from fitcheck.features.verify.orders import Ladder, stage_spans
+from fitcheck.features.verify.shapes import cut_model, looped, renamed, with_layers
 from fitcheck.models import builtin_spec, check_model, find_model
-from fitcheck.models.cache import skeleton
+from fitcheck.models.skeletons import skeleton
 from fitcheck.models.spec import TensorGroup, Value
-from fitcheck.planning import plan
 from fitcheck.units import GIB, MIB
-from fitcheck.verify import sleep
-from fitcheck.verify.architectures import TINY_FLAGS, tiny_models
-from fitcheck.verify.bench import Bench
-from fitcheck.verify.budgets import stage_spans
-from fitcheck.verify.evidence import Evidence
-from fitcheck.verify.invariants import stock_faults, violations
-from fitcheck.verify.judge import judge
-from fitcheck.verify.orders import Ladder
-from fitcheck.verify.shapes import cut_model, looped, renamed, with_layers
 
 LLAMA = "llama-3.1-8b-q4_k_m"
 QWEN = "qwen3.8-27b-q4_k_m"

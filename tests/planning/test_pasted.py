@@ -1,12 +1,10 @@
-import re
 import shlex
-import subprocess
 
 import pytest
 
 from fitcheck import BadInputError
-from fitcheck.engine.programs import program_path
-from fitcheck.planning.pasted import FLAGS, read_pasted
+from fitcheck.engine import flags
+from fitcheck.planning.pasted import read_pasted
 
 
 @pytest.mark.parametrize(
@@ -34,31 +32,31 @@ from fitcheck.planning.pasted import FLAGS, read_pasted
 )
 def test_ways_to_paste(words):
     pasted = read_pasted(words, {"CONTEXT": "8192", "NAME": "a b"})
-    assert (pasted.flags, pasted.notes) == (["-c", "8192", "-m", "a b.gguf"], [])
+    assert (pasted.line.words, pasted.notes) == (["-c", "8192", "-m", "a b.gguf"], [])
 
 
 @pytest.mark.parametrize("value", ["> a; b | c # d", "$HOME", "~", "llama-server", "a ^ b", ""])
 def test_a_quoted_value_stays_as_it_is(value):
     words = ["-m", "a.gguf", "--alias", value]
     environment = {"HOME": "/home/a"}
-    assert read_pasted([shlex.join(["llama-server", *words])], environment).flags == words
-    assert read_pasted(words[1:], environment).flags == words[1:]
+    assert read_pasted([shlex.join(["llama-server", *words])], environment).line.words == words
+    assert read_pasted(words[1:], environment).line.words == words
 
 
 def test_a_command_with_nothing_but_variables():
     environment = {}
     pasted = read_pasted(["LLAMA_ARG_MODEL=a.gguf LLAMA_ARG_FIT=off llama-server"], environment)
-    assert (pasted.flags, environment) == (["-fit", "off"], {"LLAMA_ARG_MODEL": "a.gguf"})
+    assert (pasted.line.words, environment) == (["-fit", "off"], {"LLAMA_ARG_MODEL": "a.gguf"})
 
 
 def test_a_script_that_names_its_program_and_its_model():
     pasted = read_pasted(["BIN=bin/llama-server; M=a.gguf; $BIN -m $M"], {})
-    assert (pasted.flags, pasted.server) == (["-m", "a.gguf"], "bin/llama-server")
+    assert (pasted.line.words, pasted.server) == (["-m", "a.gguf"], "bin/llama-server")
 
 
 def test_a_launcher_is_left_out_and_the_program_is_kept():
     pasted = read_pasted(["sudo numactl --interleave=all taskset -c 0-7 bin/llama-server -m a"], {})
-    assert (pasted.flags, pasted.program("llama-bench")) == (["-m", "a"], "bin/llama-bench")
+    assert (pasted.line.words, pasted.program("llama-bench")) == (["-m", "a"], "bin/llama-bench")
     assert "sudo, numactl, taskset" in pasted.notes[0]
 
 
@@ -74,8 +72,8 @@ def test_a_launcher_is_left_out_and_the_program_is_kept():
 )
 def test_flags_that_llama_cpp_has_dropped(engine, old, new):
     pasted = read_pasted(["-c", "512", *old.split()], {})
-    assert (pasted.flags[2:], len(pasted.notes)) == (new.split(), 1)
-    assert engine.resolve(["-m", "a.gguf", *pasted.flags]).context == 512
+    assert (pasted.line.words[2:], len(pasted.notes)) == (new.split(), 1)
+    assert engine.resolve(["-m", "a.gguf", *pasted.line.words]).context == 512
     with pytest.raises(BadInputError):
         engine.resolve(["-m", "a.gguf", *old.split()])
 
@@ -101,16 +99,16 @@ def test_a_refusal_names_the_cause(text, cause):
 def test_a_file_whose_name_looks_like_a_command(tmp_path):
     path = tmp_path / "model -copy.gguf"
     path.touch()
-    assert read_pasted([str(path)], {}).flags == [str(path)]
+    assert read_pasted([str(path)], {}).line.words == ["-m", str(path)]
 
 
 def test_the_environment_comes_first_so_that_flags_win():
     environment = {"LLAMA_ARG_CPU_MOE": "1", "LLAMA_ARG_KV_OFFLOAD": "off", "LLAMA_ARG_PORT": "1"}
     pasted = read_pasted(["model", "-kvo"], environment)
     (note,) = pasted.notes
-    assert pasted.flags == ["-cmoe", "-nkvo", "model", "-kvo"]
+    assert pasted.line.words == ["-nkvo", "-cmoe", "-m", "model", "-kvo"]
     assert environment == {"LLAMA_ARG_PORT": "1"}
-    assert "LLAMA_ARG_CPU_MOE, LLAMA_ARG_KV_OFFLOAD" in note
+    assert "LLAMA_ARG_KV_OFFLOAD, LLAMA_ARG_CPU_MOE" in note
 
 
 def test_only_llama_cpps_own_variables_are_applied():
@@ -118,14 +116,13 @@ def test_only_llama_cpps_own_variables_are_applied():
     words = ["CUDA_VISIBLE_DEVICES=1", "LD_PRELOAD=x.so", "LLAMA_API_KEY=secret", "model"]
     pasted = read_pasted(words, environment)
     (note,) = pasted.notes
-    assert (pasted.flags, environment) == (["model"], {"CUDA_VISIBLE_DEVICES": "1"})
+    assert (pasted.line.words, environment) == (["-m", "model"], {"CUDA_VISIBLE_DEVICES": "1"})
     assert "LD_PRELOAD, LLAMA_API_KEY" in note
     assert "secret" not in note
 
 
-def test_each_variable_is_its_flags_in_llama_servers_help():
-    done = subprocess.run([program_path("llama-server"), "--help"], capture_output=True, text=True)
-    entries = re.split(r"\n(?=-)", done.stdout)
-    for name, flag in FLAGS.items():
-        (entry,) = (entry for entry in entries if f"(env: {name})" in entry)
-        assert flag in re.split(r"[,\s]+", entry.partition("\n")[0])
+def test_every_group_of_flags_names_options_that_llama_server_has():
+    groups = {name: group for name, group in vars(flags).items() if name.endswith("_FLAGS")}
+    named = {flag for group in groups.values() for flag in group}
+    assert len(groups) > 10
+    assert named <= set(flags.server_options())

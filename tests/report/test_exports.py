@@ -11,7 +11,7 @@ import pytest
 from fitcheck.engine import parse_cards
 from fitcheck.engine.programs import environment, program_path
 from fitcheck.engine.server import serve
-from fitcheck.verify.shapes import cut_model
+from fitcheck.features.verify.shapes import cut_model
 
 CASES = {
     "dense": ("tinyllama-1.1b-q4_k_m", "250MiB", "-c 2k -fitt 50 -ctk q8_0 -ctv q8_0 -ub 256"),

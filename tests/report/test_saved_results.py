@@ -5,12 +5,13 @@ import msgspec
 import pytest
 
 from fitcheck import BadInputError
-from fitcheck.measure.results import load
-from fitcheck.report import page, parts
+from fitcheck.report import page
 from fitcheck.report.measurements import sections
+from fitcheck.timing.results import load
+from tests.flow import FIXTURES
 
 ROOT = Path(__file__).parents[2]
-FIXTURE = ROOT / "tests" / "measure" / "results_format_1.json"
+FIXTURE = FIXTURES / "results_format_1.json"
 OURS = sorted((ROOT / "charts" / "data").glob("*.json"))
 
 
@@ -51,7 +52,7 @@ def test_names_stay_text_in_the_page_the_summary_and_the_chart():
     results = load(FIXTURE)
     results.model = "<script>x</script> | [a](b) $\\frac$"
     results.arms[0].name = "<b>|"
-    contents = [parts.measurement(results)]
+    contents = [page.measurement(results)]
 
     html, markdown = page.page(contents), page.summary(contents)
 

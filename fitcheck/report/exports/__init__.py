@@ -1,4 +1,4 @@
-"""A plan in the words of the program that will run it."""
+"""Writes a plan as a command or a config file for the program that will run it."""
 
 import shlex
 from collections.abc import Callable

@@ -1,9 +1,8 @@
-"""llama-bench reads a comma as "next benchmark", so its lists have other separators."""
+"""A plan as a llama-bench command. A comma starts its next run, so lists are spelt otherwise."""
 
 import shlex
 
 from fitcheck.errors import BadInputError
-from fitcheck.planning.overrides import is_off
 from fitcheck.report.exports.export import Export, Source
 
 _SAME = {
@@ -33,7 +32,7 @@ def llama_bench(source: Source) -> Export:
         if value := line.value(flag):
             words += [flag, value.replace(",", "/")]
     words += source.renamed(_SAME)
-    words += [word for flag, off in _SWITCHED_OFF.items() if is_off(line, flag) for word in off]
+    words += [word for flag, off in _SWITCHED_OFF.items() if line.is_off(flag) for word in off]
     words += ["--no-host", "1"] * line.has("--no-host")
     # It has no -c: its context is the depth and the prompt.
     deepest = max(0, source.plan.predicted[-1].depth - _PROMPT_TOKENS)

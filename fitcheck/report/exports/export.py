@@ -1,14 +1,15 @@
-"""What every export starts from and comes to."""
+"""The input and the output of every export."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from fitcheck.planning.command_line import CommandLine
-from fitcheck.planning.overrides import PLACEMENT_FLAGS, overrides_of
-from fitcheck.predict.forecast import PredictedPlan
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.flags import MODEL_FLAGS, PLACEMENT_FLAGS
+from fitcheck.features.plan.forecast import PredictedPlan
+from fitcheck.planning.overrides import overrides_of
 
 _ALL_LAYERS = "999"  # the one spelling that every program and version reads
-_IN_EVERY_EXPORT = ("-m", "-hf", "-hff", "-c", "-fitt", *PLACEMENT_FLAGS)
+_IN_EVERY_EXPORT = (*MODEL_FLAGS, "-c", "-fitt", *PLACEMENT_FLAGS)
 
 
 @dataclass(frozen=True)

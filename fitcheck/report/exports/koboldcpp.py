@@ -4,7 +4,6 @@ import re
 import shlex
 
 from fitcheck.errors import BadInputError
-from fitcheck.planning.overrides import is_off
 from fitcheck.report.exports.export import Export, Source
 
 VERSION = "1.115"
@@ -45,7 +44,7 @@ def koboldcpp(source: Source) -> Export:
     if split := line.value("-ts"):
         words += ["--tensor_split", *re.split("[,/]+", split)]
     words += source.renamed(_RENAMED)
-    words += [theirs for ours, theirs in _SWITCHED_OFF.items() if is_off(line, ours)]
+    words += [theirs for ours, theirs in _SWITCHED_OFF.items() if line.is_off(ours)]
     words += ["--noflashattention"] * (not source.plan.flash_attention)
     words += ["--noswa"] * line.has("--swa-full")
     # Left to itself it listens on every interface, where llama-server listens on loopback.

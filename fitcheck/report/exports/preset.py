@@ -3,23 +3,11 @@
 import re
 from pathlib import Path
 
+from fitcheck.engine.command_line import Argument
+from fitcheck.engine.flags import ADDING_FLAGS, ADDRESS_FLAGS, OVERRIDE_FLAGS
 from fitcheck.errors import BadInputError
-from fitcheck.planning.command_line import Argument
-from fitcheck.planning.overrides import OVERRIDE_FLAGS
 from fitcheck.report.exports.export import Export, Source
 
-_OF_THE_ROUTER = (
-    "--host",
-    "--port",
-    "--api-key",
-    "--api-key-file",
-    "--ssl-key-file",
-    "--ssl-cert-file",
-    "--connect",
-    "--connect-code",
-)
-# A key counts once, so flags that add up become one list.
-_ADDING_UP = ("--lora", "--lora-scaled", "--control-vector", "--override-kv", "--spec-type", "-otd")
 _UNWRITABLE = re.compile(r"[;#\r\n]|^\s|\s$")  # the format has no quotes and no escapes
 
 
@@ -29,9 +17,10 @@ def preset(source: Source) -> Export:
     name = re.sub(r"[^\w./-]+", "-", alias or Path(source.plan.model).name.removesuffix(".gguf"))
 
     entries: dict[str, tuple[str, str]] = {}
-    for argument in line.without(*_OF_THE_ROUTER, "--alias", *OVERRIDE_FLAGS).arguments:
+    for argument in line.without(*ADDRESS_FLAGS, "--alias", *OVERRIDE_FLAGS).arguments:
         flag = argument.option.flags[0]
-        values = line.values(flag) if argument.is_any(_ADDING_UP) else argument.values
+        # A key counts once, so flags that add up become one list.
+        values = line.values(flag) if argument.is_any(ADDING_FLAGS) else argument.values
         if argument.option.n_values > 1:
             raise BadInputError(f"--to preset: {argument.flag} has two values, and a key has one")
         entries[flag] = _key(argument), ",".join(values) if values else "true"
@@ -42,7 +31,7 @@ def preset(source: Source) -> Export:
         if sign := _UNWRITABLE.search(value):
             raise BadInputError(f"--to preset: a preset cannot hold the {sign[0]!r} in {key}")
     text = "\n".join([f"[{name}]", *(f"{key} = {value}" for key, value in entries.values())])
-    flags = [flag for flag in _OF_THE_ROUTER if line.has(flag)]
+    flags = [flag for flag in ADDRESS_FLAGS if line.has(flag)]
     return Export(text, [f"Pass {', '.join(flags)} to the router itself."] if flags else [])
 
 

@@ -1,0 +1,36 @@
+"""Files that are made on demand, and kept."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("FITCHECK_CACHE") or platformdirs.user_cache_dir("fitcheck"))
+
+
+def digest(value: object, length: int = 8) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:length]
+
+
+def file_identity(path: Path) -> tuple[str, int, int]:
+    """A key that changes when the file does."""
+    stat = path.stat()
+    return str(path.absolute()), stat.st_size, stat.st_mtime_ns
+
+
+def cached(kind: str, key: object, name: str, write: Callable[[Path], None]) -> Path:
+    """The file or folder that `write` makes for this `key`. It appears whole or not at all."""
+    path = cache_dir().absolute() / f"{kind}-{digest(key)}" / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            write(Path(scratch, name))
+            if not path.exists():  # another process may have been quicker
+                Path(scratch, name).replace(path)
+    return path

@@ -1,0 +1,52 @@
+"""Options and exit codes that several commands have."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from fitcheck.errors import BadInputError
+from fitcheck.units import is_size_unit, parse_count
+
+EXIT_NO = 1  # it does not fit, a check failed, or the patches conflict
+EXIT_BAD_INPUT = 2
+
+# Flags that fitcheck does not own stay among the words, for llama.cpp's parser.
+LLAMA_FLAGS = {"ignore_unknown_options": True}
+_SIZE_OPTIONS = ("--vram", "--cap", "--host-ram", "--step", "--unplanned")
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="MODEL [LLAMA-SERVER FLAGS]",
+        help="A .gguf file or a name from `fitcheck models`, and any flags of llama-server.",
+        show_default=False,
+    ),
+]
+Depth = Annotated[
+    str | None,
+    typer.Option(metavar="TOKENS", help="How long your chats usually get, such as 20k."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def join_units(words: list[str]) -> list[str]:
+    """Mend `--vram 16 GiB`, which the shell has split."""
+    joined: list[str] = []
+    for word in words:
+        if len(joined) > 1 and joined[-2] in _SIZE_OPTIONS and is_size_unit(word):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def parse_depth(text: str | None) -> int | None:
+    depth = None if text is None else parse_count(text, "--depth")
+    if depth is not None and depth < 0:
+        raise BadInputError(f"--depth: {text} is negative")
+    return depth

@@ -1,0 +1,82 @@
+"""All that fitcheck knows of llama-server's flags.
+
+Spellings, values, negations and variables come from llama.cpp's own parser, so the groups here
+name each option by just one of its spellings.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+
+from fitcheck.engine.cards import Card
+from fitcheck.engine.client import Engine
+from fitcheck.engine.results import Option
+from fitcheck.units import GIB
+
+MODEL_FLAGS = ("-m", "-hf", "-hff")
+OVERRIDE_FLAGS = ("-ot", "-cmoe", "-ncmoe", "-ncffn")
+PLACEMENT_FLAGS = ("-ngl", "-ts", *OVERRIDE_FLAGS, "-fit")  # each keeps --fit from placing
+SPECULATION_FLAGS = ("--spec-type", "--spec-default", "-md", "-hfd")
+DEVICE_FLAGS = ("-ot", "-otd", "-dev", "-devd", "-mmdev")  # their values name cards
+PATCHED_FLAGS = ("--fit-order", "--kv-lend")  # only a patched build takes them
+# The variables of these become flags, so that a correction can change them.
+MEMORY_FLAGS = (
+    *("-c", "-np", "-b", "-ub", "-t", "-ctk", "-ctv", "-fa", "-kvo", "--swa-full"),
+    *(*PLACEMENT_FLAGS, "-fitt", "-dev", "-sm", "-mg", "--mmproj", "-md", "--spec-type"),
+)
+# With several models, these go to the router and not to any one model.
+ADDRESS_FLAGS = (
+    *("--host", "--port", "--api-key", "--api-key-file"),
+    *("--ssl-key-file", "--ssl-cert-file", "--connect", "--connect-code"),
+)
+# They would lock us out of our own server, let others in, hide its log, or touch the user's files
+# and tools.
+SERVING_FLAGS = (
+    *(*ADDRESS_FLAGS, "--api-prefix", "--ui-mcp-proxy"),
+    *("--log-jsonl", "--log-file", "--log-disable", "--log-prompts-dir"),
+    *("--agent", "--tools", "--tools-runtime", "--mcp-servers-config", "--mcp-servers-json"),
+)
+LOCAL_FILE_FLAGS = ("--api-key-file", "--chat-template-file", "--slot-save-path")
+# Given twice, these add up. Of others, the last counts.
+ADDING_FLAGS = (
+    "--lora",
+    "--lora-scaled",
+    "--control-vector",
+    "--override-kv",
+    "--spec-type",
+    "-otd",
+)
+# The parser answers these by printing and exiting.
+PRINTING_FLAGS = ("--help", "--version", "--cache-list", "--list-devices", "--completion-bash")
+
+WITH_LENDING = ("--kv-lend", "on")
+WITH_MTP = ("--spec-type", "draft-mtp")
+ON, OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
+SMALLEST_CONTEXT = 4096  # that --fit cuts a context to
+MAX_THREADS = 512
+
+# Every older guide has these flags. --load-mode has replaced them.
+RETIRED_LOAD_MODES = {
+    ("--mmap",): "mmap",
+    ("--no-mmap",): "none",
+    ("--mlock",): "mmap+mlock",
+    ("--mlock", "--no-mmap"): "mlock",
+}
+
+BACKENDS = ("CUDA", "ROCm", "Vulkan", "SYCL", "MTL", "MUSA", "CANN")  # a card is CUDA0, CUDA1, ...
+LENDING_BACKENDS = ("CUDA", "ROCm", "Vulkan", "SIM")
+
+
+@cache
+def server_options() -> dict[str, Option]:
+    """llama-server's options in its own order, under each of their spellings."""
+    with Engine([Card(GIB)]) as engine:
+        return {flag: option for option in engine.server_options() for flag in option.flags}
+
+
+def spellings_of(flags: Iterable[str]) -> set[str]:
+    return {spelling for flag in flags for spelling in server_options()[flag].flags}
+
+
+def variables_of(flags: Iterable[str]) -> set[str]:
+    return {name for flag in flags for name in server_options()[flag].variables}

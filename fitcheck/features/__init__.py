@@ -1,0 +1,1 @@
+"""A feature is what a command does. None imports another."""

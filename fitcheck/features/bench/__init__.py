@@ -1,0 +1,1 @@
+"""Times orders against each other at equal VRAM."""

@@ -1,0 +1,166 @@
+"""A plan with its predicted speed, and the choice of an order by that speed."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from fitcheck.engine import Inspection
+from fitcheck.errors import BadInputError
+from fitcheck.features.plan.correction import Diagnosis, diagnose
+from fitcheck.features.plan.planner import Plan, plan_of
+from fitcheck.planning.placed import Loan, Placed, command_notes, place
+from fitcheck.planning.request import Request
+from fitcheck.speed.hardware import Hardware
+from fitcheck.speed.machine import hardware_for
+from fitcheck.speed.model import Speed, crossover_depth, generation_tps, predict, rounded, seconds
+from fitcheck.speed.work import Work
+from fitcheck.units import to_mib
+
+ORDERS = ("ffn", "layers", "ffn-only", "weights")  # in a tie, the first wins
+
+
+class Choice(Struct, frozen=True):
+    """Why --depth picked an order."""
+
+    depth: int
+    tg: dict[str, float]  # by order
+    reason: str
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    label: Literal["predicted"] = "predicted"
+    hardware: Hardware
+    stock: list[Speed]
+    crossover_depth: int | None  # from here on the plan is ahead of stock; None if it never is
+    choice: Choice | None
+
+
+class LentTier(Struct, frozen=True):
+    cells: int  # it serves while the cache holds at most this many tokens
+    lent_mib: float
+
+
+class PredictedLending(Struct, frozen=True):
+    args: list[str]  # for a patched llama-server
+    tiers: list[LentTier]
+    predicted: list[Speed]
+
+
+class PredictedPlan(Plan, frozen=True, kw_only=True):
+    predicted: list[Speed]
+    prediction: Prediction
+    diagnosis: Diagnosis
+    lending: PredictedLending | None = None
+
+
+def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
+    """With a `depth` and no order among the flags, the plan takes the order fastest there."""
+    hardware = hardware_for(request)
+    ours = place(request, trace=True)
+    stock = ours.stock
+    context = ours.loaded.sequence_context
+    notes = [*request.rig.notes(), *_notes(ours.loaded, depth)]
+    choice = None
+    to_lend = ours  # --depth chooses for builds that cannot lend
+    if depth is not None:
+        if depth > context and request.settings.context:
+            raise BadInputError(f"--depth: {depth:,} is past one chat's context of {context:,}")
+        depth = min(depth, context)
+        if ours is not stock and _leaves_order_open(request):
+            placed = {o: stock if o == "layers" else _place_in(request, o) for o in ORDERS}
+            order, choice = _choose(placed, hardware, depth)
+            ours = placed[order]
+
+    plan = plan_of(ours, stock)
+    diagnosis = diagnose(ours)
+    notes += command_notes(request, [diagnosis.corrected or plan])
+    depths = sorted({*usual_depths(context), depth or 0})
+    lending, lending_notes = _lending(to_lend, hardware, depths)
+    notes += lending_notes
+    return PredictedPlan(
+        **structs.asdict(structs.replace(plan, notes=list(dict.fromkeys(plan.notes + notes)))),
+        predicted=[predict(ours.loaded, hardware, each) for each in depths],
+        prediction=Prediction(
+            hardware=hardware,
+            stock=[predict(stock.loaded, hardware, each) for each in depths],
+            crossover_depth=crossover_depth(Work.of(ours.loaded), Work.of(stock.loaded), hardware),
+            choice=choice,
+        ),
+        diagnosis=diagnosis,
+        lending=lending,
+    )
+
+
+def _lending(
+    placed: Placed, hardware: Hardware, depths: list[int]
+) -> tuple[PredictedLending | None, list[str]]:
+    """The prediction, or a note on why there is none."""
+    if placed.request.line.has("--kv-lend") and not placed.request.asks_to_lend:
+        return None, ["No lending, as you asked. On a patched build, add --kv-lend off again."]
+    if not placed.placement.fits:
+        return None, ["No lending: it starts from a placement that fits."]
+    loan = Loan.of(placed, depths)
+    if loan.lending.obstacle:
+        return None, [f"No lending: {loan.lending.obstacle}."]
+    tiers = [LentTier(tier.cells, to_mib(tier.size_bytes)) for tier in loan.lending.tiers]
+    speeds = [predict(loan.at(depth), hardware, depth) for depth in depths]
+    return PredictedLending(loan.placed.line.words, tiers, speeds), list(_fading_notes(placed))
+
+
+def _fading_notes(placed: Placed) -> Iterator[str]:
+    keeps_idle = placed.line.value("--cache-ram") == "0" or placed.line.is_off("--cache-idle-slots")
+    if keeps_idle and placed.loaded.slots > 1:
+        yield "With these flags idle chats stay in the KV cache, so lending's gain fades with use."
+
+
+def _notes(loaded: Inspection, depth: int | None) -> Iterator[str]:
+    if (depth or 0) > loaded.sequence_context:
+        yield f"--depth is past this context, so {loaded.sequence_context:,} stands in for it."
+    if any(device.draft_bytes for device in loaded.memory):
+        yield "The predicted speeds leave out what speculation gains."
+
+
+def usual_depths(context: int) -> list[int]:
+    """An empty context, a few round depths, and a full one."""
+    round_depths = [2**power for power in range(11, 31, 2) if 2**power < context]
+    return [0, *round_depths[-3:], context]
+
+
+def _leaves_order_open(request: Request) -> bool:
+    return request.settings.order == "auto" and not request.line.has("--fit-order")
+
+
+def _place_in(request: Request, order: str) -> Placed:
+    return place(request.with_("--fit-order", order), trace=True)
+
+
+def _choose(placed: dict[str, Placed], hardware: Hardware, depth: int) -> tuple[str, Choice]:
+    fitting = {order: each for order, each in placed.items() if each.loaded.fits} or placed
+    works = {order: Work.of(each.loaded) for order, each in fitting.items()}
+    tg = {order: rounded(generation_tps(work, hardware, depth)) for order, work in works.items()}
+    best = max(tg, key=lambda order: tg[order])
+    reason = f"At depth {depth:,}, --fit-order {best} is predicted fastest"
+    rival = "ffn" if best == "layers" else "layers"
+    if rival in works:
+        reason += f": {_contrast(works[best], works[rival], rival, hardware, depth)}"
+    return best, Choice(depth, tg, reason + ".")
+
+
+def _contrast(best: Work, rival: Work, rival_name: str, hardware: Hardware, depth: int) -> str:
+    """Name the term of the model in which the rival loses most."""
+    ours, theirs = (seconds(work, work.decode, hardware, depth) for work in (best, rival))
+    causes = (
+        "reading weights on the CPU",
+        "attention on the CPU",
+        "work on the card",
+        "copies over the bus",
+        "switching between the card and the CPU",
+    )
+    _, cause, our_s, their_s = max(
+        (their_s - our_s, cause, our_s, their_s)
+        for cause, our_s, their_s in zip(causes, ours, theirs, strict=True)
+    )
+    return (
+        f"{cause} takes {1000 * our_s:,.1f} ms a token, and {1000 * their_s:,.1f} with {rival_name}"
+    )

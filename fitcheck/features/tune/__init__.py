@@ -1,0 +1,1 @@
+"""Finds the fastest placement, thread count and batch size by timing them."""

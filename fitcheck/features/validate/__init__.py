@@ -1,0 +1,1 @@
+"""Scores the speed model on measured speeds."""

@@ -1,0 +1,1 @@
+"""Checks that the ordering and lending are robust, with no GPU and no model files."""

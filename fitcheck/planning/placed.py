@@ -1,0 +1,83 @@
+"""A request once --fit has placed it, and what that placement lends while its cache is short."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from msgspec import structs
+
+from fitcheck.engine import HOST, Inspection
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.flags import LENDING_BACKENDS, WITH_LENDING
+from fitcheck.engine.results import Lending
+from fitcheck.planning.placement import Placement, summarise
+from fitcheck.planning.request import Request
+
+
+@dataclass(frozen=True)
+class Placed:
+    request: Request
+    line: CommandLine  # gives this placement without fitting
+    loaded: Inspection  # the test load of that very line
+    test_loads: int
+
+    @cached_property
+    def placement(self) -> Placement:
+        return summarise(self.loaded, self.line.words, self.test_loads)
+
+    @cached_property
+    def stock(self) -> "Placed":
+        """What unpatched llama.cpp does. Where no order applies, that is this placement."""
+        settings, loaded = self.request.settings, self.loaded
+        is_stock = settings.user_placed or settings.order == "layers" or loaded.experts > 0
+        if is_stock or len(loaded.cards) > 1 or self.placement.stage == 0:
+            return self
+        return place(self.request.with_("--fit-order", "layers"), trace=loaded.decode is not None)
+
+    @property
+    def is_on_card(self) -> bool:
+        weights = (tensor for tensor in self.loaded.tensors if tensor.role != "input")
+        return self.loaded.fits and all(tensor.device != HOST for tensor in weights)
+
+    @property
+    def missing_ram_bytes(self) -> int:
+        return self.request.rig.missing_ram_bytes(self.loaded)
+
+
+def place(request: Request, *, trace: bool = False) -> Placed:
+    """Fit, then test-load the very flags that the user is given."""
+    fit = request.fit()
+    line = request.pinned(fit)
+    return Placed(request, line, request.inspect(line, trace=trace), fit.test_loads)
+
+
+@dataclass(frozen=True)
+class Loan:
+    lending: Lending
+    placed: Placed  # its line lends; its load has the cache full, when nothing is lent
+
+    @classmethod
+    def of(cls, placed: Placed, depths: Iterable[int] = ()) -> Self:
+        """Test-load `placed` with lending on. `at` will serve these depths."""
+        lending = placed.request.lending(placed.line, list(depths))
+        # A simulated card stands in for the user's, and would lend under any name.
+        if lending.tiers and not placed.loaded.cards[0].name.startswith(LENDING_BACKENDS):
+            lending = Lending("only the CUDA, HIP and Vulkan backends support it", [])
+        return cls(lending, replace(placed, line=placed.line.with_(*WITH_LENDING)))
+
+    def at(self, depth: int) -> Inspection:
+        """The load, with the traces of the tier that serves this depth."""
+        if not self.lending.tiers:
+            return self.placed.loaded
+        tier = self.lending.tier_at(depth)
+        return structs.replace(self.placed.loaded, decode=tier.decode, prefill=tier.prefill)
+
+
+def command_notes(request: Request, placements: Iterable[Placement]) -> Iterator[str]:
+    """What to change in the printed commands before running them."""
+    if request.is_builtin:
+        yield "A built-in model is a header without weights: put your own file after -m."
+    named = (CommandLine.parse(placement.args).only("-ot").last_card for placement in placements)
+    if any(card and card[0] == "SIM" for card in named):
+        yield "In -ot, put your cards' names, such as CUDA1, for SIM1 and the like."

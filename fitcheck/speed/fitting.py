@@ -1,0 +1,97 @@
+"""Fitting a machine's rates to timings. A side that the timings say nothing about stays nominal."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitcheck.speed.hardware import RATES, RATES_OF, Factor, Hardware
+from fitcheck.speed.model import prefill_tps, seconds
+from fitcheck.speed.work import Work
+
+# How far a timing is trusted, as a share of itself. Prefill is modelled more coarsely.
+_GENERATION_NOISE = 0.03
+_PREFILL_NOISE = 0.1
+# How far all of a machine's rates may be off together, and all those of its host or its card.
+_MACHINE_SPREAD = 0.5
+_SIDE_SPREAD = 0.3
+_IS_HOST = np.array([rate in RATES_OF["ram"] + RATES_OF["threads"] for rate in RATES])
+_SHORTEST_S = 1e-9
+_STEPS = 40
+_MAX_STEP = 0.25
+_NUDGE = 1e-3
+
+Vector = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Observation:
+    work: Work
+    depth: int
+    tg: float
+    pp: float | None = None
+    threads: int | None = None  # where they are not the machine's
+    is_host_share: bool = False  # timed on the idle card, so only the host's work took time
+
+    def token_s(self, hardware: Hardware, depth: int) -> float:
+        parts = seconds(self.work, self.work.decode, hardware.with_threads(self.threads), depth)
+        return max(parts.host if self.is_host_share else sum(parts), _SHORTEST_S)
+
+    def predicted_tg(self, hardware: Hardware) -> float:
+        return 1 / self.token_s(hardware, self.depth)
+
+    def predicted_pp(self, hardware: Hardware) -> float:
+        return prefill_tps(self.work, hardware.with_threads(self.threads), self.depth)
+
+
+def calibrate(hardware: Hardware, observations: Sequence[Observation]) -> Hardware:
+    """The most probable rates, each held near nominal by its spread: Gauss-Newton on logarithms."""
+    spreads = np.array([hardware.factor(rate).spread for rate in RATES])
+    to_deviations = np.linalg.inv(np.linalg.cholesky(_covariance(spreads)))
+
+    def scaled(logs: Vector) -> Hardware:
+        factors = zip(RATES, np.exp(logs).tolist(), strict=True)
+        return hardware.calibrated({rate: Factor(value, 0) for rate, value in factors})
+
+    def misses(logs: Vector) -> Vector:
+        return np.concatenate([to_deviations @ logs, _misses(scaled(logs), observations)])
+
+    logs: Vector = np.zeros(len(RATES))
+    for _ in range(_STEPS):
+        now = misses(logs)
+        nudged = [misses(logs + nudge) for nudge in np.eye(len(RATES)) * _NUDGE]
+        slopes = (np.array(nudged) - now).T / _NUDGE
+        step = np.linalg.lstsq(slopes, -now, rcond=None)[0]
+        logs = logs + step * _MAX_STEP / max(np.abs(step).max(), _MAX_STEP)
+        if np.abs(step).max() < _NUDGE:
+            break
+
+    # A rate's spread with the others held: the timings fix what the rates come to together.
+    evidence = np.linalg.norm(slopes[len(RATES) :], axis=0)
+    narrowed = 1 / np.hypot(evidence, 1 / spreads)
+    timed_sides = set(_IS_HOST[evidence > 0])
+    return hardware.calibrated(
+        {
+            rate: Factor(float(f"{math.exp(logs[i]):.4g}"), round(float(narrowed[i]), 4))
+            for i, rate in enumerate(RATES)
+            if _IS_HOST[i] in timed_sides
+        }
+    )
+
+
+def _covariance(spreads: Vector) -> Vector:
+    """A machine that is slow at one thing is likely slow at the rest, above all on that side."""
+    is_same_side = np.equal.outer(_IS_HOST, _IS_HOST)
+    covariance: Vector = np.diag(spreads**2) + _MACHINE_SPREAD**2 + is_same_side * _SIDE_SPREAD**2
+    return covariance
+
+
+def _misses(hardware: Hardware, observations: Sequence[Observation]) -> list[float]:
+    misses = []
+    for seen in observations:
+        misses.append(math.log(seen.predicted_tg(hardware) / seen.tg) / _GENERATION_NOISE)
+        if seen.pp:
+            misses.append(math.log(seen.predicted_pp(hardware) / seen.pp) / _PREFILL_NOISE)
+    return misses

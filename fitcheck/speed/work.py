@@ -1,0 +1,100 @@
+"""The bytes and operations of one chat's tokens, from a trace, to be priced at any depth."""
+
+from collections import Counter
+from typing import Self
+
+from msgspec import Struct, structs
+
+from fitcheck.engine import HOST, Inspection, Trace
+from fitcheck.engine.results import Read
+from fitcheck.speed.tensor_types import tensor_type
+from fitcheck.units import MIB
+
+CPU_CACHE_BYTES = 12 * MIB
+_FREE_OPERATIONS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "NONE")
+
+
+class Batch(Struct, frozen=True):
+    """One run of the graph with the context full."""
+
+    tokens: int
+    reads: list[Read]
+    splits: int
+    card_operations: float
+    bus_bytes: float  # at any depth
+    bus_bytes_when_full: float  # on top of that: the cache and the attention mask
+
+
+class Work(Struct, frozen=True):
+    cards: list[str]
+    context: int
+    sliding_window: int
+    cached_depth: int  # up to here, one layer's KV cache stays in the CPU's own cache
+    decode: Batch
+    prefill: Batch
+
+    @classmethod
+    def of(cls, loaded: Inspection) -> Self:
+        if not (loaded.decode and loaded.prefill):
+            raise ValueError("a prediction needs a test load made with trace=True")
+        # Slots with a cache each are traced together, a token for each.
+        chats = loaded.decode.tokens
+        return cls(
+            cards=[card.name for card in loaded.cards],
+            context=loaded.sequence_context,
+            sliding_window=loaded.sliding_window,
+            cached_depth=_cached_depth(loaded, chats),
+            decode=_batch(loaded, loaded.decode, chats, tokens=1),
+            prefill=_batch(loaded, loaded.prefill, chats, tokens=loaded.prefill.tokens),
+        )
+
+    @property
+    def bends(self) -> list[int]:
+        """The depths between which the time of a token is all but linear."""
+        past_the_cache = (round(self.cached_depth * 1.25**step) for step in range(7))
+        depths = (0, self.sliding_window, *past_the_cache, self.context)
+        return sorted({min(depth, self.context) for depth in depths})
+
+    def attended(self, cells: int, depth: int) -> int:
+        """How many of a cache's `cells` a token at `depth` attends to."""
+        is_sliding = self.sliding_window > 0 and cells < self.context
+        return min(depth, self.sliding_window if is_sliding else cells, cells)
+
+
+def _cached_depth(loaded: Inspection, chats: int) -> int:
+    if not loaded.flash_attention:  # plain matrix products read the cache in order
+        return loaded.sequence_context
+    layer_bytes: Counter[int] = Counter()
+    for tensor in loaded.tensors:
+        if tensor.role == "kv":
+            layer_bytes[tensor.layer] += tensor.size_bytes // chats
+    return loaded.sequence_context * CPU_CACHE_BYTES // max([1, *layer_bytes.values()])
+
+
+def _batch(loaded: Inspection, trace: Trace, chats: int, tokens: int) -> Batch:
+    share = tokens / trace.tokens
+    operations = sum(n for name, n in trace.operations.items() if name not in _FREE_OPERATIONS)
+    layers_on_cards = sum(device != HOST for device in loaded.layer_devices)
+    has_card_cache = any(read.kind == "kv" and read.device != HOST for read in trace.reads)
+    mask_cell_bytes = 2 if loaded.flash_attention else 4
+    mask_bytes = has_card_cache * trace.tokens * loaded.sequence_context * mask_cell_bytes
+    mask_bytes = min(mask_bytes, trace.bus_bytes["activations"])
+    return Batch(
+        tokens=tokens,
+        reads=[_for_one_chat(read, chats, share) for read in trace.reads],
+        splits=trace.splits,
+        card_operations=operations * layers_on_cards / len(loaded.layer_devices),
+        bus_bytes=trace.bus_bytes["weights"]
+        + trace.bus_bytes["state"] / chats
+        + (trace.bus_bytes["activations"] - mask_bytes) * share,
+        bus_bytes_when_full=trace.bus_bytes["kv"] / chats + mask_bytes * share,
+    )
+
+
+def _for_one_chat(read: Read, chats: int, token_share: float) -> Read:
+    flops = read.flops * token_share
+    size_bytes = read.size_bytes if read.kind == "weights" else read.size_bytes / chats
+    if read.kind == "weights" and flops and token_share < 1:
+        # Other chats' tokens chose other experts. A weight that is used takes two operations.
+        size_bytes = min(size_bytes, flops / 2 * tensor_type(read.type).bits / 8)
+    return structs.replace(read, size_bytes=round(size_bytes), flops=flops)

@@ -1,0 +1,1 @@
+"""Timing llama-server: the arms, the method, and the saved results."""

@@ -1,0 +1,179 @@
+"""A whole measurement: designed once, saved after every turn, resumed from its file."""
+
+import datetime
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from fitcheck.cache import cache_dir, digest
+from fitcheck.engine.builds import version
+from fitcheck.engine.flags import SERVING_FLAGS
+from fitcheck.engine.patching import series_digest
+from fitcheck.engine.programs import lib_dir
+from fitcheck.engine.results import HOST
+from fitcheck.errors import BadInputError
+from fitcheck.models import builtin_spec
+from fitcheck.models.weights import generated
+from fitcheck.planning.request import Request
+from fitcheck.planning.rig import Rig
+from fitcheck.progress import Progress
+from fitcheck.timing.results import Arm, Kind, Label, Machine, Method, Results, load, save
+from fitcheck.timing.timer import MIN_PASSES, Timer, turns
+from fitcheck.units import GIB, MIB
+
+
+@dataclass(frozen=True)
+class Question:
+    """What to measure. Empty or zero fields take the defaults of the kind."""
+
+    kind: Kind
+    arms: Sequence[str] = ()
+    sizes: Sequence[int] = ()  # depths, or contexts
+    passes: int = MIN_PASSES
+    tokens: int = 0
+    quick: bool = False
+    out: Path | None = None
+
+
+@dataclass
+class Campaign:
+    request: Request
+    results: Results
+    path: Path
+    progress: Progress
+
+    @classmethod
+    def of(cls, question: Question, request: Request, progress: Progress) -> Self:
+        """A campaign that has no arms yet."""
+        path = question.out or default_path(question.kind, request.name)
+        return cls(request, _describe(question, request), path, progress)
+
+    def resume(self) -> bool:
+        """Go on from the file, if there is one. It must hold the same run."""
+        if not self.path.exists():
+            return False
+        saved = load(self.path)
+        for name in ("kind", "model", "request", "machine", "method", "tuning"):
+            its, ours = (getattr(each, name) for each in (saved, self.results))
+            if sorted(its) != sorted(ours) if name == "request" else its != ours:
+                raise BadInputError(
+                    f"{self.path} holds a run with another {name}; "
+                    "choose another --out, or delete it"
+                )
+        logging.getLogger(__name__).warning(
+            "%s holds this run from %s, and its figures are kept. Delete it to measure afresh.",
+            self.path,
+            saved.date,
+        )
+        self.results = saved
+        return True
+
+    def save(self) -> None:
+        save(self.results, self.path)
+
+    def take_turns(self, rig: Rig | None = None) -> None:
+        """Time what is still missing, on the request's rig or on another."""
+        arms, passes = self.results.arms, self.results.method.passes
+        if not any(turns(arms, passes)):
+            return
+        require_ram([arm for arm in arms if arm.depths])
+        total = passes * sum(bool(arm.depths) for arm in arms)
+        request = replace(self.request, rig=rig or self.request.rig)
+
+        def save_and_report(*_: Arm) -> None:
+            self.save()
+            left = list(turns(arms, passes))
+            doing = f"pass {left[0][0] + 1} of {passes}: {left[0][1].name}" if left else "done"
+            self.progress(doing, total - len(left), total)
+
+        self.save()
+        model = weights_file(request, self.progress)
+        save_and_report()
+        cache_dir().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache_dir()) as states:
+            # An idle card fills its cache faster than a disk could.
+            states_dir = Path(states) if request.rig.devices else None
+            Timer(request, model, self.results.method, states_dir).run(arms, save_and_report)
+
+
+def for_arms(request: Request) -> Request:
+    """The request that arms vary. Each of them says how it is placed, and whether it lends."""
+    if request.settings.user_placed:
+        raise BadInputError(
+            "-ngl, -ot and -fit off fix the placement; drop them, or pass them to `bench --arm`"
+        )
+    return request.without("--kv-lend")
+
+
+def label_of(rig: Rig) -> Label:
+    if "simulated" in rig.gpu and not rig.is_idle:
+        source = f"--llama-bin: {rig.bin_dir}" if rig.bin_dir else "this build"
+        raise BadInputError(f"{source} has a simulated card, whose timings would mean nothing")
+    return "measured, host share" if rig.is_idle else "measured"
+
+
+def machine_of(request: Request) -> Machine:
+    (cpu,) = (device for device in request.engine.devices() if device.name == HOST)
+    return Machine(
+        cpu=cpu.description.strip(),
+        threads=request.settings.threads,
+        ram_gib=round(psutil.virtual_memory().total / GIB),
+        gpu=request.rig.gpu,
+        build=version(request.rig.bin_dir or lib_dir()),
+        patches=series_digest(),
+    )
+
+
+def weights_file(request: Request, progress: Progress) -> Path:
+    if not request.is_builtin:
+        return Path(request.settings.model)
+    progress("generating weights", 0, 1)
+    return generated(request.engine, builtin_spec(request.name))
+
+
+def default_path(kind: Kind, model: str) -> Path:
+    return Path("fitcheck-results", f"{kind}-{model.removesuffix('.gguf')}.json")
+
+
+def _describe(question: Question, request: Request) -> Results:
+    rig = request.rig
+    if question.passes < MIN_PASSES:
+        raise BadInputError(f"--passes: a spread takes at least {MIN_PASSES}")
+    # A token takes a second on a small host, and 15 ms on a large card.
+    tokens = question.tokens or (8 if rig.is_idle else 32) // (4 if question.quick else 1)
+    is_planned = question.kind == "map" or (question.kind == "memory" and rig.is_idle)
+    is_listed = rig.devices and rig.stated.vram is None  # what is free there changes by the day
+    sizes_bytes = [rig.cap_bytes] if is_listed else [card.free_bytes for card in rig.cards]
+    return Results(
+        kind=question.kind,
+        label="planned" if is_planned else label_of(rig),
+        model=request.name,
+        weights="none" if is_planned else "generated" if request.is_builtin else "real",
+        date=datetime.date.today().isoformat(),
+        request=[
+            *request.line.without("-m", *SERVING_FLAGS).words,
+            *([] if request.is_builtin else [f"header={digest(request.header, 12)}"]),
+            *(f"card={size // MIB}MiB" for size in sizes_bytes if size),
+            *(f"arm={arm}" for arm in question.arms),
+            *(f"size={size}" for size in question.sizes),
+            *(["quick"] if question.quick else []),
+        ],
+        machine=machine_of(request),
+        method=Method(question.passes, tokens, prefill_tokens=512),
+        arms=[],
+    )
+
+
+def require_ram(arms: Sequence[Arm]) -> None:
+    available_mib = psutil.virtual_memory().available / MIB
+    for arm in arms:
+        if arm.host_mib > available_mib:
+            raise BadInputError(
+                f"the arm {arm.name} needs {arm.host_mib:,.0f} MiB of RAM, and "
+                f"{available_mib:,.0f} MiB are available; it would time the disk"
+            )

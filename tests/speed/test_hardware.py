@@ -1,0 +1,143 @@
+import pytest
+
+from fitcheck import BadInputError
+from fitcheck.planning.gpus import find_gpu, known_gpus, match_gpu
+from fitcheck.planning.rig import Stated
+from fitcheck.speed.machine import hardware_for
+from fitcheck.speed.parts import parse_bandwidth_gb_s, parse_pcie_gb_s, parse_ram_gb_s
+from fitcheck.speed.profile import load_profile, save_profile
+from fitcheck.units import GIB, MIB
+from tests.flow import FIXTURES, read_request
+
+PROFILE = FIXTURES / "profile_format_1.json"
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("RTX 4070 Ti SUPER", "RTX 4070 Ti SUPER"),
+        ("4070ti super", "RTX 4070 Ti SUPER"),
+        ("rtx-4070-tis", "RTX 4070 Ti SUPER"),
+        (" NVIDIA GeForce RTX\u00a04070 Ti ", "RTX 4070 Ti"),
+        ("4070S", "RTX 4070 SUPER"),
+        ("RTX 4070 12GB", "RTX 4070"),
+        ("rtx3060 8gb", "RTX 3060 8GB"),
+        ("RTX 4060 Ti (16 GB)", "RTX 4060 Ti"),
+        ("NVIDIA GeForce RTX 4060 Laptop GPU", "RTX 4060 Laptop"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000 Max-Q"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA A100-SXM4-40GB", "A100 40GB"),
+        ("NVIDIA A10G", "A10G"),
+        ("AMD Radeon RX 7900 XTX", "RX 7900 XTX"),
+        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", "RX 7900 XTX"),
+        ("Intel(R) Arc(TM) B580 Graphics", "Arc B580"),
+        ("ASUS TUF Gaming GeForce RTX 4070 Ti SUPER OC 16GB GDDR6X", "RTX 4070 Ti SUPER"),
+        ("RTX 3090 (limited to 280 W)", "RTX 3090"),
+        ("b70", "Arc Pro B70"),
+    ],
+)
+def test_cards_are_matched_loosely(typed, name):
+    assert find_gpu(typed).name == name
+
+
+def test_every_card_is_found_by_its_own_name():
+    assert [match_gpu(gpu.name) for gpu in known_gpus()] == known_gpus()
+
+
+def test_an_unknown_card_is_not_taken_for_its_neighbour():
+    with pytest.raises(BadInputError, match=r"did you mean RTX 40.*--gpu-bandwidth"):
+        find_gpu("RTX 4075")
+
+
+@pytest.mark.parametrize(
+    ("typed", "gb_s"),
+    [
+        ("DDR5-5800", 92.8),
+        ("ddr5 5800", 92.8),
+        ("2x32GB DDR5 @ 5800 MT/s", 92.8),
+        ("DDR4 128GB", 51.2),
+        ("DDR4-3200 2x16", 51.2),
+        ("DDR4-3200x8", 204.8),
+        ("quad-channel DDR4-3200", 102.4),
+        ("12 channels of DDR5-4800", 460.8),
+        ("about 360 GB/s", 360),
+    ],
+)
+def test_ram(typed, gb_s):
+    assert parse_ram_gb_s(typed) == pytest.approx(gb_s)
+
+
+@pytest.mark.parametrize("typed", ["4.0x4", "4x4", "PCIe 4.0 x4", "gen4 x4", "x4", "3.0x8"])
+def test_pcie(typed):
+    assert parse_pcie_gb_s(typed) == 7.88
+
+
+@pytest.mark.parametrize("typed", ["1000", "1000 GB/s", "1TB/s", "1000.0gbps"])
+def test_bandwidth(typed):
+    assert parse_bandwidth_gb_s(typed, "--gpu-bandwidth") == 1000
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"ram": "64GB"},
+        {"ram": "DDR5-99999"},
+        {"pcie": "4.0x3"},
+        {"pcie": ""},
+        {"gpu": ""},
+        {"gpu": "99x RTX 3090"},
+        {"gpu_bandwidth": "0"},
+        {"ram_bandwidth": "nan"},
+        {"ram_bandwidth": "-80"},
+    ],
+)
+def test_nonsense_is_refused_by_the_name_of_its_option(hardware_of, stated):
+    (option,) = stated
+    with pytest.raises(BadInputError, match=f"^--{option.replace('_', '-')}:"):
+        hardware_of(**stated)
+
+
+def test_a_named_card_has_its_usual_free_memory_unless_vram_says_otherwise():
+    assert [card.free_bytes for card in Stated(gpu="2x RTX 5080").cards()] == [15500 * MIB] * 2
+    assert [card.free_bytes for card in Stated("9GB", "RTX 5080").cards()] == [9 * GIB]
+
+
+def test_what_is_not_stated_is_marked_as_assumed(hardware_of):
+    hardware = hardware_of(ram="DDR4-3200", threads="6")
+    assert (hardware.ram_gb_s, hardware.threads, hardware.assumed) == (51.2, 6, ("gpu", "pcie"))
+
+
+def test_a_bandwidth_stands_in_for_an_unknown_card(hardware_of):
+    (gpu,) = hardware_of(gpu="RTX 9999", gpu_bandwidth="1234").gpus
+    assert gpu.bandwidth_gb_s == 1234
+
+
+def test_the_profile_applies_unless_other_ram_is_stated(hardware_of, monkeypatch):
+    monkeypatch.setenv("FITCHECK_PROFILE", str(PROFILE))
+    measured = load_profile(PROFILE).hardware
+    here = hardware_of()
+    assert (here.threads, here.ram_gb_s) == (measured.threads, measured.ram_gb_s)
+    assert here.calibration == measured.calibration
+    assert hardware_of(ram="DDR5-6000").calibration == {}
+
+
+def test_a_profile_is_saved_as_it_was_read(tmp_path):
+    save_profile(load_profile(PROFILE), tmp_path / "new" / "profile.json")
+    assert (tmp_path / "new" / "profile.json").read_bytes() == PROFILE.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "damage", [('"format": 1', '"format": 2'), ('"threads": 2', '"threads": 0'), ("}", "")]
+)
+def test_a_damaged_profile_is_named_with_the_remedy(tmp_path, damage):
+    path = tmp_path / "profile.json"
+    path.write_text(PROFILE.read_text().replace(*damage))
+    with pytest.raises(BadInputError, match=r"profile\.json.*fitcheck calibrate"):
+        load_profile(path)
+
+
+@pytest.fixture
+def hardware_of(engine):
+    model = ["tinyllama-1.1b-q4_k_m"]
+    return lambda **stated: hardware_for(read_request(engine, model, vram="9GB", **stated))

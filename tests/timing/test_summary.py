@@ -1,0 +1,92 @@
+"""The arithmetic, against timings whose answers are known."""
+
+import pytest
+
+from fitcheck.timing.results import Arm, Lever, Machine, Method, Results, Sample
+from fitcheck.timing.summary import Spread, costs, crossover_depth, findings, ratio, token_ms
+from fitcheck.timing.timer import turns
+
+
+def arm(name, ms_by_depth, vram_mib=1000, drafted=0):
+    samples = [
+        Sample(index, depth, ms, prefill_token_ms=ms / 100, drafted=drafted)
+        for depth, passes_ms in ms_by_depth.items()
+        for index, ms in enumerate(passes_ms)
+    ]
+    return Arm(name, [], 4096, 2000, vram_mib, True, 1, 0, 0, 0, "", list(ms_by_depth), samples)
+
+
+def cost_results(arms, stages):
+    return Results(
+        kind="cost",
+        label="measured",
+        model="m",
+        weights="real",
+        date="",
+        request=[],
+        machine=Machine("cpu", 1, 1, "gpu", "", ""),
+        method=Method(3, 8, 512),
+        arms=arms,
+        levers=[Lever(a.name, s, "base", a.name, 0) for a, s in zip(arms[1:], stages, strict=True)],
+    )
+
+
+def test_a_cost_is_the_difference_within_each_pass_by_the_memory_freed():
+    base = arm("base", {0: [10, 50, 20]})  # the second pass ran on a slow machine
+    moved = arm("moved", {0: [16, 57, 25]}, vram_mib=500)
+    (cost,) = costs(cost_results([base, moved], [1]))
+    assert (cost.freed_mib, cost.us_per_token_mib) == (500, Spread(12, 10, 14))
+
+
+def test_a_lever_that_frees_nothing_has_no_cost():
+    (cost,) = costs(cost_results([arm("base", {0: [1] * 3}), arm("x", {0: [2] * 3})], [3]))
+    assert cost.us_per_token_mib is None
+
+
+def test_a_round_of_three_drafts_yields_the_assumed_2_8_tokens():
+    assert token_ms(arm("mtp", {0: [28] * 3}, drafted=3), 0).median == pytest.approx(10)
+
+
+@pytest.mark.parametrize(
+    ("later_ms", "verdict"),
+    [([30, 31, 32], "supported"), ([19, 21, 40], "within noise"), ([11, 12, 13], "contradicted")],
+)
+def test_whether_the_costs_support_the_order(later_ms, verdict):
+    arms = [
+        arm("base", {0: [10] * 3}),
+        arm("a", {0: [19, 20, 21]}, 900),
+        arm("b", {0: later_ms}, 900),
+    ]
+    assert [f.verdict for f in findings(costs(cost_results(arms, [1, 2])))] == [verdict]
+
+
+def test_every_ffn_family_is_judged_and_speculation_meets_only_itself():
+    added_ms = {"cheap": 1, "dear": 9, "output": 5}
+    arms = [arm("base", {0: [10] * 3})]
+    arms += [arm(name, {0: [10 + ms] * 3}, 900) for name, ms in added_ms.items()]
+    arms.append(arm("mtp", {0: [90] * 3}, 900, drafted=3))
+    found = findings(costs(cost_results(arms, [1, 1, 3, 4])))
+    assert [(f.earlier, f.later, f.verdict) for f in found] == [
+        ("cheap", "output", "supported"),
+        ("dear", "output", "contradicted"),
+    ]
+
+
+@pytest.mark.parametrize(("ours_ms", "depth"), [(20, 2500), (5, 0), (60, None)])
+def test_crossover(ours_ms, depth):
+    stock = arm("layers", {0: [10], 1000: [14], 10_000: [50]})
+    assert crossover_depth(arm("ffn", {n: [ours_ms] for n in stock.depths}), stock) == depth
+
+
+def test_a_ratio_is_within_noise_where_the_passes_overlap():
+    ours = arm("ffn", {0: [9, 10, 21], 1: [9, 10, 11]})
+    stock = arm("layers", {0: [19, 20, 22], 1: [19, 20, 22]})
+    assert [(r.times_as_fast, r.within_noise) for r in (ratio(ours, stock, d) for d in (0, 1))] == [
+        (2, True),
+        (2, False),
+    ]
+
+
+def test_arms_take_turns_and_finished_turns_are_not_taken_again():
+    arms = [arm("a", {0: [1]}), arm("b", {0: []})]
+    assert [f"{n}{each.name}" for n, each in turns(arms, 3)] == ["0b", "1b", "1a", "2a", "2b"]
