@@ -1,12 +1,22 @@
 import math
 import re
+from functools import partial
 from typing import Annotated
 
 import msgspec
 import typer
 
 from fitcheck.cli.machine import with_machine
-from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Depth, Json, Words, parse_depth, print_json
+from fitcheck.cli.options import (
+    EXIT_NO,
+    LLAMA_FLAGS,
+    Depth,
+    Json,
+    Quant,
+    Words,
+    parse_depth,
+    print_json,
+)
 from fitcheck.errors import BadInputError
 from fitcheck.features.advise.adviser import advise
 from fitcheck.planning.pasted import read_pasted
@@ -29,6 +39,7 @@ def command(
     words: Words = None,
     min_tps: MinTps = None,
     depth: Depth = None,
+    quant: Quant = None,
     as_json: Json = False,
 ) -> None:
     """Rank what you could change, each with its fitted plan, predicted speed and flags.
@@ -44,14 +55,13 @@ def command(
     wanted = parse_depth(depth), _parse_tps(min_tps)
     pasted = read_pasted(words or [])
     rig, errors = Rig.of(stated), console(stderr=True)
-    with open_request(rig, pasted.line) as request, errors.status("Fitting each option"):
+    with open_request(rig, pasted.line, quant) as request, errors.status("Fitting each option"):
         advice = advise(request, *wanted)
     advice = msgspec.structs.replace(advice, notes=pasted.notes + advice.notes)
     if as_json:
         print_json(advice)
     else:
-        server = rig.program("llama-server") if rig.bin_dir else pasted.server
-        print_advice(advice, console(), server)
+        print_advice(advice, console(), partial(pasted.command, rig))
     if not advice.has_answer:
         raise typer.Exit(EXIT_NO)
 

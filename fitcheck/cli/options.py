@@ -27,6 +27,10 @@ Depth = Annotated[
     str | None,
     typer.Option(metavar="TOKENS", help="How long your chats usually get, such as 20k."),
 ]
+Quant = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="Plan the model as if requantized, such as to IQ4_XS."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -1,17 +1,18 @@
+from functools import partial
 from typing import Annotated
 
 import msgspec
 import typer
 
 from fitcheck.cli.machine import with_machine
-from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Depth, Json, Words, parse_depth
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Depth, Json, Quant, Words, parse_depth
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.errors import BadInputError
 from fitcheck.features.plan.forecast import PredictedPlan, forecast
 from fitcheck.planning.pasted import read_pasted
 from fitcheck.planning.request import open_request
 from fitcheck.planning.rig import Rig, Stated
-from fitcheck.report.console import console
+from fitcheck.report.console import ToCommand, console
 from fitcheck.report.exports import EXPORTS, Export, Source
 from fitcheck.report.plan import print_diagnosis, print_notes, print_plan
 
@@ -25,7 +26,12 @@ To = Annotated[
 
 @with_machine({})
 def command(
-    stated: Stated, words: Words = None, depth: Depth = None, to: To = None, as_json: Json = False
+    stated: Stated,
+    words: Words = None,
+    depth: Depth = None,
+    quant: Quant = None,
+    to: To = None,
+    as_json: Json = False,
 ) -> None:
     """Show where llama-server would put a model, and how fast it would run, beside stock.
 
@@ -45,12 +51,12 @@ def command(
     if to and as_json:
         raise BadInputError("--to and --json each choose the output; pass one of them")
     pasted = read_pasted(words or [])
-    with open_request(Rig.of(stated), pasted.line) as request:
+    with open_request(Rig.of(stated), pasted.line, quant) as request:
         plan = forecast(request, parse_depth(depth))
     plan = msgspec.structs.replace(plan, notes=pasted.notes + plan.notes)
 
     program = request.rig.program if request.rig.bin_dir else pasted.program
-    server = program("llama-server")
+    server = partial(pasted.command, request.rig)
     if to:
         line = CommandLine.parse(plan.args)
         export = EXPORTS[to](Source(plan, line, request.settings.model, program))
@@ -63,7 +69,7 @@ def command(
         raise typer.Exit(EXIT_NO)
 
 
-def _print_export(export: Export, plan: PredictedPlan, server: str) -> None:
+def _print_export(export: Export, plan: PredictedPlan, server: ToCommand) -> None:
     """Only the export goes to stdout, so that a shell or a file can take it."""
     print(export.text, flush=True)
     errors = console(stderr=True)

@@ -62,6 +62,11 @@ class CommandLine:
     def words(self) -> list[str]:
         return [word for a in self.arguments for word in (a.flag, *a.values)]
 
+    @property
+    def for_engine(self) -> list[str]:
+        """The words for a test load. The parser would empty a log file on reading its flag."""
+        return self.without("--log-file").words
+
     def has(self, *flags: str) -> bool:
         return any(argument.is_any(flags) for argument in self.arguments)
 

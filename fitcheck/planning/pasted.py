@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -10,6 +11,7 @@ from pathlib import Path
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MEMORY_FLAGS, OFF, ON, server_options
 from fitcheck.errors import BadInputError
+from fitcheck.planning.rig import Rig
 from fitcheck.planning.shell import ASSIGNMENT, commands_in
 
 _SERVER = re.compile(r"([^=]*/)?llama-server|[^=]*llama-server\.exe")
@@ -22,6 +24,10 @@ class Pasted:
     line: CommandLine
     notes: list[str]
     server: str = "llama-server"  # as the command starts it
+
+    def command(self, rig: Rig, args: Sequence[str], program: str = "llama-server") -> str:
+        """A line for the user's shell, which starts that program of their build."""
+        return shlex.join([rig.program(program) if rig.bin_dir else self.program(program), *args])
 
     def program(self, name: str) -> str:
         """What starts another program of the same build."""

@@ -12,6 +12,7 @@ from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import LENDING_BACKENDS, WITH_LENDING
 from fitcheck.engine.results import Lending
 from fitcheck.planning.placement import Placement, summarise
+from fitcheck.planning.ram import missing_ram_bytes
 from fitcheck.planning.request import Request
 
 
@@ -24,7 +25,7 @@ class Placed:
 
     @cached_property
     def placement(self) -> Placement:
-        return summarise(self.loaded, self.line.words, self.test_loads)
+        return summarise(self.loaded, self.request.rig.spelt(self.line.words), self.test_loads)
 
     @cached_property
     def stock(self) -> "Placed":
@@ -42,7 +43,7 @@ class Placed:
 
     @property
     def missing_ram_bytes(self) -> int:
-        return self.request.rig.missing_ram_bytes(self.loaded)
+        return missing_ram_bytes(self.request, self.loaded)
 
 
 def place(request: Request, *, trace: bool = False) -> Placed:
@@ -73,11 +74,13 @@ class Loan:
         tier = self.lending.tier_at(depth)
         return structs.replace(self.placed.loaded, decode=tier.decode, prefill=tier.prefill)
 
+    def placed_at(self, depth: int) -> Placed:
+        return replace(self.placed, loaded=self.at(depth))
+
 
 def command_notes(request: Request, placements: Iterable[Placement]) -> Iterator[str]:
     """What to change in the printed commands before running them."""
-    if request.is_builtin:
-        yield "A built-in model is a header without weights: put your own file after -m."
+    yield from request.notes()
     named = (CommandLine.parse(placement.args).only("-ot").last_card for placement in placements)
     if any(card and card[0] == "SIM" for card in named):
         yield "In -ot, put your cards' names, such as CUDA1, for SIM1 and the like."

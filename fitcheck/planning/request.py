@@ -9,10 +9,11 @@ from typing import Self
 
 from fitcheck.engine import HOST, Engine, Fit, Header, Inspection
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.engine.flags import PATCHED_FLAGS
+from fitcheck.engine.flags import MODEL_FLAGS, PATCHED_FLAGS
 from fitcheck.engine.results import Lending, Settings
 from fitcheck.errors import BadInputError, FitcheckError
-from fitcheck.models.files import builtin_name, check_gguf, check_model, find_model
+from fitcheck.models.files import builtin_name, check_gguf, check_model, find_model, shards
+from fitcheck.models.skeletons import requantized
 from fitcheck.planning.rig import Rig
 
 
@@ -25,6 +26,7 @@ class Request:
     header: Header
     name: str  # of the model, for people
     is_builtin: bool
+    quant: str | None = None  # that it is planned in, if not its own
 
     @classmethod
     def read(cls, engine: Engine, line: CommandLine, rig: Rig | None = None) -> Self:
@@ -41,7 +43,7 @@ class Request:
             if (model := line.value(flag)) is not None:
                 line = line.with_(flag, str(find_model(model)))
 
-        settings = engine.resolve(_for_engine(line))
+        settings = engine.resolve(line.for_engine)
         if settings.hf_repo and not Path(settings.model).is_file():
             raise BadInputError(
                 f"-hf {settings.hf_repo}: not in the local cache, and planning downloads nothing; "
@@ -65,13 +67,19 @@ class Request:
 
     def changed(self, line: CommandLine) -> Self:
         """The same model under other flags."""
-        return replace(self, line=line, settings=self.engine.resolve(_for_engine(line)))
+        return replace(self, line=line, settings=self.engine.resolve(line.for_engine))
 
     def with_(self, *words: str) -> Self:
         return self.changed(self.line.with_(*words))
 
     def without(self, *flags: str) -> Self:
         return self.changed(self.line.without(*flags))
+
+    def as_quant(self, quant: str) -> Self:
+        """The model as llama-quantize would make it. Its file is a header without weights."""
+        path = requantized(self.engine, shards(Path(self.settings.model)), quant)
+        request = self.changed(self.line.without(*MODEL_FLAGS).with_("-m", str(path)))
+        return replace(request, header=check_model(self.engine, path), quant=quant.strip().upper())
 
     def on(self, rig: Rig) -> Self:
         """The same request on other simulated cards, which its engine has from now on."""
@@ -92,9 +100,14 @@ class Request:
             return "MTP"
         return "n-gram speculation" if self.line.speculates else None
 
+    def notes(self) -> Iterator[str]:
+        """What to know of the model's file before running a printed command."""
+        if self.is_builtin:
+            yield "A built-in model is a header without weights: put your own file after -m."
+
     def fit(self) -> Fit:
         try:
-            return self.engine.fit(_for_engine(self.line))
+            return self.engine.fit(self.line.for_engine)
         except FitcheckError as error:
             if isinstance(error, BadInputError):
                 self.inspect(self.line)  # --fit hides why a load failed, and this names it
@@ -110,12 +123,12 @@ class Request:
 
     def inspect(self, line: CommandLine, *, trace: bool = False) -> Inspection:
         try:
-            return self.engine.inspect(_for_engine(line), trace=trace)
+            return self.engine.inspect(line.for_engine, trace=trace)
         except FitcheckError as error:
             raise type(error)(f"{self.settings.model}: {error}") from error
 
     def lending(self, line: CommandLine, depths: Sequence[int]) -> Lending:
-        return self.engine.lending(_for_engine(line), depths)
+        return self.engine.lending(line.for_engine, depths)
 
     def lora_bytes(self, loaded: Inspection) -> Counter[str]:
         """By device. No test load counts an adapter, whose tensors join those they adapt."""
@@ -130,7 +143,7 @@ class Request:
 
 
 @contextmanager
-def open_request(rig: Rig, line: CommandLine) -> Iterator[Request]:
+def open_request(rig: Rig, line: CommandLine, quant: str | None = None) -> Iterator[Request]:
     with rig.engine() as engine:
         request = Request.read(engine, line, rig)
         if not rig.has_card:
@@ -138,9 +151,4 @@ def open_request(rig: Rig, line: CommandLine) -> Iterator[Request]:
                 "this build finds no GPU; pass --llama-bin with a build that does, or --vram "
                 "with the card's free memory, such as --vram 15500MiB"
             )
-        yield request
-
-
-def _for_engine(line: CommandLine) -> list[str]:
-    # The parser empties the log file as soon as it reads the flag.
-    return line.without("--log-file").words
+        yield request if quant is None else request.as_quant(quant)

@@ -8,7 +8,7 @@ from typing import Self
 
 import psutil
 
-from fitcheck.engine import HOST, Card, Engine, Inspection, parse_cards
+from fitcheck.engine import HOST, Card, Engine, parse_cards
 from fitcheck.engine.builds import find_bin_dir, list_cards
 from fitcheck.engine.cards import IDLE_CARD, kind_of, named
 from fitcheck.engine.command_line import CommandLine
@@ -139,11 +139,9 @@ class Rig:
         """What starts one of llama.cpp's programs."""
         return str(self.bin_dir / name) if self.bin_dir else name
 
-    def shared_bytes(self, loaded: Inspection) -> int:
-        return sum(card.total_bytes for card in loaded.cards if card.name in self.integrated)
-
-    def missing_ram_bytes(self, loaded: Inspection) -> int:
-        return max(0, loaded.host.total_bytes + self.shared_bytes(loaded) - self.ram_bytes)
+    def spelt(self, words: list[str], program: str = "llama-server") -> list[str]:
+        """Today's flags, as this build of `program` takes them."""
+        return words
 
     def notes(self) -> Iterator[str]:
         """What may make a plan far worse than the card can do, with no other sign."""

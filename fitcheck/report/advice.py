@@ -1,6 +1,5 @@
 """Advice as text."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,11 +7,11 @@ from rich.console import Console
 from rich.table import Table
 
 from fitcheck.features.advise.results import Advice, LargestContext, Option, Speculation
-from fitcheck.report.console import table
+from fitcheck.report.console import ToCommand, table
 from fitcheck.report.plan import card_lines, generation_with_range, hardware_lines, tokens_per_s
 
 
-def print_advice(advice: Advice, out: Console, program: str = "llama-server") -> None:
+def print_advice(advice: Advice, out: Console, command: ToCommand) -> None:
     def paragraph(*lines: str) -> None:
         if lines:
             out.print("\n" + "\n".join(lines), soft_wrap=True)
@@ -28,14 +27,14 @@ def print_advice(advice: Advice, out: Console, program: str = "llama-server") ->
     paragraph(*hardware_lines(advice.hardware), *(f"Note: {note}" for note in advice.notes))
     if lent := advice.best_lending:
         paragraph(f"On a patched llama-server, with the same quality and context ({lent.change}):")
-        paragraph(shlex.join([program, *lent.plan.args]))
+        paragraph(command(lent.plan.args))
     if best := advice.best:
         paragraph(
             "`fitcheck plan` with a row's flags gives its command, and --json gives them all.",
             f"The fastest {'without lending ' * bool(lent)}that costs neither quality nor context "
             f"({best.change}):",
         )
-        paragraph(shlex.join([program, *best.plan.args]))
+        paragraph(command(best.plan.args))
     elif any(option.runs and option.costs != "hardware" for option in advice.options):
         paragraph("Nothing runs on this machine without a loss of quality or context.")
     else:

@@ -1,7 +1,7 @@
 """The console, tables and progress bar that all commands share."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import rich.progress
@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from fitcheck.progress import Progress
+
+ToCommand = Callable[[Sequence[str]], str]  # from llama-server's flags to a line for a shell
 
 _PIPE_WIDTH = 200  # a pipe has no width, and a table must not fold there
 

@@ -1,6 +1,5 @@
 """A plan as text: its memory, its predicted speed and its diagnosis."""
 
-import shlex
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -10,7 +9,7 @@ from fitcheck.features.plan.correction import Diagnosis
 from fitcheck.features.plan.forecast import PredictedPlan
 from fitcheck.features.plan.planner import Plan
 from fitcheck.planning.placement import Placement, layer_map
-from fitcheck.report.console import table
+from fitcheck.report.console import ToCommand, table
 from fitcheck.speed.hardware import Hardware, Part
 from fitcheck.speed.model import Speed
 
@@ -33,7 +32,7 @@ _LEVEL = 1.1  # a smaller lead is within the model's error
 _FLAGS: dict[Part, str] = {"gpu": "--gpu", "ram": "--ram", "threads": "--threads", "pcie": "--pcie"}
 
 
-def print_plan(plan: Plan, out: Console, program: str = "llama-server") -> None:
+def print_plan(plan: Plan, out: Console, command: ToCommand) -> None:
     columns: dict[str, Placement] = {"stock": plan.stock, f"fitcheck ({plan.order})": plan}
     if plan.order == "user":
         columns = {"your flags": plan}
@@ -55,11 +54,11 @@ def print_plan(plan: Plan, out: Console, program: str = "llama-server") -> None:
     diagnosis = plan.diagnosis if isinstance(plan, PredictedPlan) else Diagnosis([], None)
     if isinstance(plan, PredictedPlan) and plan.lending:
         out.print("\nWith lending, on a patched llama-server:\n")
-        out.print(shlex.join([program, *plan.lending.args]), soft_wrap=True)
+        out.print(command(plan.lending.args), soft_wrap=True)
     if plan.fits or not diagnosis.corrected:
         out.print("\nThe same placement on any llama-server, patched or not:\n")
-        out.print(shlex.join([program, *plan.args]), soft_wrap=True)
-    print_diagnosis(diagnosis, out, program)
+        out.print(command(plan.args), soft_wrap=True)
+    print_diagnosis(diagnosis, out, command)
 
 
 def print_notes(notes: list[str], out: Console) -> None:
@@ -67,7 +66,7 @@ def print_notes(notes: list[str], out: Console) -> None:
         out.print(f"Note: {note}", soft_wrap=True)
 
 
-def print_diagnosis(diagnosis: Diagnosis, out: Console, program: str) -> None:
+def print_diagnosis(diagnosis: Diagnosis, out: Console, command: ToCommand) -> None:
     if not diagnosis.problems:
         return
     out.print()
@@ -85,7 +84,7 @@ def print_diagnosis(diagnosis: Diagnosis, out: Console, program: str) -> None:
     )
     for problem in corrected.unsolved:
         out.print(f"Still: {problem.message}", style="yellow", soft_wrap=True)
-    out.print("\n" + shlex.join([program, *corrected.args]), soft_wrap=True)
+    out.print("\n" + command(corrected.args), soft_wrap=True)
 
 
 def card_lines(placement: Placement) -> Iterator[str]:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from fitcheck.crossover import overtaking_depth
 from fitcheck.engine import HOST, Inspection
 from fitcheck.engine.results import Read
+from fitcheck.planning.placed import Placed
 from fitcheck.speed.hardware import RATES, Factor, Hardware
 from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.speed.work import Batch, Work
@@ -59,6 +60,11 @@ def predict(loaded: Inspection, hardware: Hardware, depth: int) -> Speed:
     tg, *tg_range = with_range(lambda machine: generation_tps(work, machine, depth), hardware)
     pp, *pp_range = with_range(lambda machine: prefill_tps(work, machine, depth), hardware)
     return Speed(depth, tg, pp, (tg_range[0], tg_range[1]), (pp_range[0], pp_range[1]))
+
+
+def speed_of(placed: Placed, hardware: Hardware, depth: int) -> Speed:
+    """The speed of a placement under its own flags."""
+    return predict(placed.loaded, hardware, depth)
 
 
 def generation_tps(work: Work, hardware: Hardware, depth: int) -> float:

@@ -98,4 +98,4 @@ def command_for(request: Request, args: list[str]) -> list[str]:
     """An arm's flags with the model, and with the address, keys and logs that a trial drops."""
     serving = request.line.only(*SERVING_FLAGS).words
     model = f"{request.name}.gguf" if request.is_builtin else request.settings.model
-    return [request.rig.program("llama-server"), "-m", model, *args, *serving]
+    return [request.rig.program("llama-server"), "-m", model, *request.rig.spelt([*args, *serving])]

@@ -7,8 +7,9 @@ from typing import Literal
 from fitcheck.features.advise.results import LargestContext
 from fitcheck.features.advise.trials import Trials
 from fitcheck.planning.placed import Placed, place
+from fitcheck.planning.ram import missing_ram_bytes
 from fitcheck.planning.request import Request
-from fitcheck.speed.model import generation_tps, predict
+from fitcheck.speed.model import generation_tps, speed_of
 from fitcheck.speed.work import Work
 
 STEP = 256  # llama.cpp rounds a chat's context up to this
@@ -58,7 +59,7 @@ class Contexts:
         @cache
         def rooms_bytes(tokens: int) -> list[int]:
             loaded = self._request.inspect(self._at(tokens).line.with_("-ngl", "all"))
-            missing_bytes = self._request.rig.missing_ram_bytes(loaded)
+            missing_bytes = missing_ram_bytes(self._request, loaded)
             return [-missing_bytes or card.room_bytes for card in loaded.cards]
 
         tokens = largest(lambda tokens: min(rooms_bytes(tokens)), STEP, self._limit)
@@ -95,7 +96,7 @@ class Contexts:
         if not tokens:
             return LargestContext(goal, self._flags, 0, False, None, None)
         placed = self._place(tokens)
-        speed = predict(placed.loaded, self._hardware, tokens)
+        speed = speed_of(placed, self._hardware, tokens)
         flags = [*self._flags, "-c", str(placed.loaded.context)]
         return LargestContext(
             goal, flags, tokens, tokens + STEP > self._limit, placed.placement, speed

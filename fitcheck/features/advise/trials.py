@@ -31,7 +31,7 @@ from fitcheck.models.skeletons import requantized
 from fitcheck.planning.placed import Loan, Placed, place
 from fitcheck.planning.request import Request
 from fitcheck.speed.hardware import Hardware
-from fitcheck.speed.model import predict
+from fitcheck.speed.model import speed_of
 from fitcheck.speed.parts import parse_pcie_gb_s
 from fitcheck.units import MIB
 
@@ -124,13 +124,13 @@ class Trials:
             return placed
         loan = Loan.of(placed, [self.depth])
         if not loan.lending.obstacle:
-            return replace(loan.placed, loaded=loan.at(self.depth))
+            return loan.placed_at(self.depth)
         if "--kv-lend" in change.flags:
             raise BadInputError(loan.lending.obstacle)
         return placed
 
     def _option(self, change: Change, placed: Placed, hardware: Hardware) -> Option:
-        speed = predict(placed.loaded, hardware, self.depth)
+        speed = speed_of(placed, hardware, self.depth)
         return Option(
             name=change.name,
             change=change.text,

@@ -14,6 +14,7 @@ from fitcheck.features.plan.typos import Mended, mend_patterns
 from fitcheck.planning.overrides import Override, overrides_of, pattern, with_overrides
 from fitcheck.planning.placed import Placed, place
 from fitcheck.planning.placement import Placement, is_ffn
+from fitcheck.planning.ram import missing_ram_bytes
 from fitcheck.planning.request import Request
 from fitcheck.units import MIB
 
@@ -111,7 +112,7 @@ def _attempts(
     if "over-budget" in kinds:
         shorter = attempt.request.without("-c")
         yield attempt.then("the context is as long as --fit allows", request=shorter)
-    for context in _halved_contexts(loaded, request.rig.missing_ram_bytes(loaded)):
+    for context in _halved_contexts(loaded, missing_ram_bytes(request, loaded)):
         shorter = attempt.request.with_("-c", str(context))
         yield attempt.then("the context is shorter", request=shorter)
 

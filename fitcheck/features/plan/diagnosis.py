@@ -10,8 +10,8 @@ from fitcheck.engine import HOST, Inspection, Memory
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import OVERRIDE_FLAGS, SPECULATION_FLAGS
 from fitcheck.planning.overrides import placement_flags
+from fitcheck.planning.ram import missing_ram_bytes, shared_bytes
 from fitcheck.planning.request import Request
-from fitcheck.planning.rig import Rig
 from fitcheck.units import MIB
 
 Kind = Literal[
@@ -51,7 +51,7 @@ def symptoms(request: Request, loaded: Inspection) -> list[Problem]:
         *_lora(request, loaded),
         *_flash_attention(request, loaded),
         *_bus(request, loaded),
-        *_host_ram(loaded, request.rig),
+        *_host_ram(request, loaded),
         *_idle(request, loaded),
     ]
 
@@ -123,14 +123,14 @@ def _bus(request: Request, loaded: Inspection) -> Iterator[Problem]:
         )
 
 
-def _host_ram(loaded: Inspection, rig: Rig) -> Iterator[Problem]:
-    if missing_bytes := rig.missing_ram_bytes(loaded):
+def _host_ram(request: Request, loaded: Inspection) -> Iterator[Problem]:
+    if missing_bytes := missing_ram_bytes(request, loaded):
         needs = f"The host's share is {mib(loaded.host.total_bytes)}"
-        if shared_bytes := rig.shared_bytes(loaded):
-            needs += f", and the integrated GPU takes its {mib(shared_bytes)} from the same RAM"
+        if its_bytes := shared_bytes(request, loaded):
+            needs += f", and the integrated GPU takes its {mib(its_bytes)} from the same RAM"
         message = (
-            f"{needs}. That is {mib(missing_bytes)} more than the {mib(rig.ram_bytes)} of RAM "
-            "(--host-ram), so the server would read from disk for every token, or be killed."
+            f"{needs}. That is {mib(missing_bytes)} more than the {mib(request.rig.ram_bytes)} of "
+            "RAM (--host-ram), so the server would read from disk for every token, or be killed."
         )
         yield Problem.short("host-ram", message, missing_bytes)
 

@@ -13,7 +13,14 @@ from fitcheck.planning.placed import Loan, Placed, command_notes, place
 from fitcheck.planning.request import Request
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.machine import hardware_for
-from fitcheck.speed.model import Speed, crossover_depth, generation_tps, predict, rounded, seconds
+from fitcheck.speed.model import (
+    Speed,
+    crossover_depth,
+    generation_tps,
+    rounded,
+    seconds,
+    speed_of,
+)
 from fitcheck.speed.work import Work
 from fitcheck.units import to_mib
 
@@ -80,10 +87,10 @@ def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
     notes += lending_notes
     return PredictedPlan(
         **structs.asdict(structs.replace(plan, notes=list(dict.fromkeys(plan.notes + notes)))),
-        predicted=[predict(ours.loaded, hardware, each) for each in depths],
+        predicted=[speed_of(ours, hardware, each) for each in depths],
         prediction=Prediction(
             hardware=hardware,
-            stock=[predict(stock.loaded, hardware, each) for each in depths],
+            stock=[speed_of(stock, hardware, each) for each in depths],
             crossover_depth=crossover_depth(Work.of(ours.loaded), Work.of(stock.loaded), hardware),
             choice=choice,
         ),
@@ -104,8 +111,8 @@ def _lending(
     if loan.lending.obstacle:
         return None, [f"No lending: {loan.lending.obstacle}."]
     tiers = [LentTier(tier.cells, to_mib(tier.size_bytes)) for tier in loan.lending.tiers]
-    speeds = [predict(loan.at(depth), hardware, depth) for depth in depths]
-    return PredictedLending(loan.placed.line.words, tiers, speeds), list(_fading_notes(placed))
+    speeds = [speed_of(loan.placed_at(depth), hardware, depth) for depth in depths]
+    return PredictedLending(loan.placed.placement.args, tiers, speeds), list(_fading_notes(placed))
 
 
 def _fading_notes(placed: Placed) -> Iterator[str]:

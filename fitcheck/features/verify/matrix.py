@@ -50,7 +50,7 @@ def matrix_jobs(
         line = CommandLine.parse(flags)
         if line.has("-m", "-hf", "--fit-order"):
             raise BadInputError("--flags: the matrix sets the model and the order itself")
-        engine.resolve(line.without("--log-file").words)
+        engine.resolve(line.for_engine)
         files = []
         for name in names:
             if name and Path(name).is_dir():
@@ -89,7 +89,7 @@ def _check(name: str, line: CommandLine, cards: Cards, engine: Engine) -> Iterat
 def open_bench(engine: Engine, name: str, line: CommandLine, cards: Cards = ()) -> Bench:
     """A bench for what a user typed, once the model is known to load."""
     request = Request.read(engine, line.with_("-m", name))
-    words = tuple(request.line.without("-m", "--log-file").words)
+    words = tuple(request.line.without("-m").for_engine)
     # llama.cpp uses an iGPU only where there is no other card.
     kind = min(cards, key=lambda card: card.kind == "igpu").kind if cards else "discrete"
     bench = Bench(engine, name, Path(request.settings.model), words, kind)

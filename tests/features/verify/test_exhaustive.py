@@ -60,7 +60,7 @@ def test_differences_in_over_one_percent_are_violations(n_equal, n_violations):
 
 def test_the_saved_verdict_holds_the_figures_that_the_manual_states():
     verdict = read_saved(SAVED, Verdict, FORMAT, "a verdict")
-    manual = (SAVED.parents[3] / "docs" / "verifying.md").read_text()
+    manual = (SAVED.parents[3] / "docs" / "results.md").read_text()
     assert verdict.violations == []
     assert f"no violation in {verdict.fits:,} fits" in manual
     assert f"{verdict.compared - len(verdict.differences):,} of {verdict.compared:,}" in manual
