@@ -57,7 +57,7 @@ class Timer:
         self.request.engine.close()  # the planner's hold on a real card is the server's share
         rig = self.request.rig
         with serve(
-            args,
+            rig.spelt(args),
             rig.serving_cards,
             bin_dir=rig.bin_dir,
             timeout_s=self.timeout_s,
