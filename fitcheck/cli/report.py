@@ -12,12 +12,17 @@ from fitcheck.features.bench.views import bench
 from fitcheck.features.cost import cost
 from fitcheck.features.study.results import load_study
 from fitcheck.features.verify.matrix import run_matrix
+from fitcheck.features.verify.results import saved_verdict
 from fitcheck.planning.rig import Rig, Stated
-from fitcheck.report import page, verification
+from fitcheck.report import page
+from fitcheck.report.argument import OURS, YOURS, Evidence
+from fitcheck.report.console import console
+from fitcheck.saved import write_saved
 from fitcheck.timing.campaign import Question
-from fitcheck.timing.results import find_results, load
+from fitcheck.timing.results import Results, find_results, load
 
 PARSING = LLAMA_FLAGS
+_PARTS = ("bench", "cost", "matrix", "study", "ours")
 _DEFAULT_MODEL = ["qwen3.8-27b-ud-q4_k_m", "-c", "61440"]
 
 
@@ -29,17 +34,24 @@ def command(
     saved: Annotated[
         list[Path] | None,
         typer.Option(
-            "--results", metavar="PATH", help="Show saved results, and time nothing. Repeatable."
+            "--results", metavar="PATH", help="Show saved results, and run nothing. Repeatable."
         ),
     ] = None,
     study: Annotated[
         Path | None,
         typer.Option(metavar="PATH", help="A saved `fitcheck study`. [default: fitcheck's own]"),
     ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PART[,PART...]",
+            help=f"Leave out any of {', '.join(_PARTS)}; the last is the project's own timings.",
+        ),
+    ] = None,
     quick: Quick = False,
     as_json: Json = False,
 ) -> None:
-    """The reviewer's run: the matrix, costs, curves and the study, as one page and a summary.
+    """A reviewer's timings beside the project's, as one page that opens with a conclusion.
 
     It times Qwen3.8 27B at 60k context unless you name a model. The same command resumes an
     interrupted run. Exits 1 if the matrix finds a violation.
@@ -47,28 +59,46 @@ def command(
     \b
     Examples:
       fitcheck report --out review --quick
+      fitcheck report --out review --skip cost,matrix
       fitcheck report --out review --results fitcheck-results
     """
     if saved and (words or quick or stated != Stated()):
         raise BadInputError("--results times nothing, so it takes no model, card or --quick")
-    predictions = load_study(study or install_dir() / "study")
-    measured = [load(path) for path in find_results(saved)] if saved else []
+    skipped = {part.strip().lower() for parts in skip or [] for part in parts.split(",")}
+    if unknown := skipped - set(_PARTS):
+        raise BadInputError(f"--skip: {min(unknown)!r} is none of {', '.join(_PARTS)}")
+    predictions = None if "study" in skipped else load_study(study or install_dir() / "study")
+    ours = [load(path) for path in find_results([])]
+    given = [load(path) for path in find_results(saved)] if saved else []
+    kinds = {"depth": "bench", "context": "bench"}
+    given = [each for each in given if kinds.get(each.kind, each.kind) not in skipped]
+    yours, verdict = [each for each in given if each not in ours], None
+    ours = [each for each in ours if each in given or (_is_shown(each) and "ours" not in skipped)]
     out.mkdir(parents=True, exist_ok=True)
-    with resumable() as progress:
-        if not saved:
-            rig, line = Rig.of(stated), read_line(words or _DEFAULT_MODEL)
-            depth = Question("depth", quick=quick, out=out / "results" / "depth.json")
-            costs = Question("cost", quick=quick, out=out / "results" / "cost.json")
-            measured = [bench(depth, rig, line, progress), cost(costs, rig, line, progress)]
-        verdict = run_matrix([], progress)
+    if not saved:
+        rig, line = Rig.of(stated), read_line(words or _DEFAULT_MODEL)
+        depth = Question("depth", quick=quick, out=out / "results" / "depth.json")
+        costs = Question("cost", quick=quick, out=out / "results" / "cost.json")
+        with resumable() as progress:
+            yours += [] if "bench" in skipped else [bench(depth, rig, line, progress)]
+            yours += [] if "cost" in skipped else [cost(costs, rig, line, progress)]
+            verdict = None if "matrix" in skipped else run_matrix([], progress)
 
-    contents = [page.matrix(verdict), *map(page.measurement, measured), page.study(predictions)]
+    evidence = Evidence({YOURS: yours, OURS: ours}, saved_verdict(), verdict, predictions)
+    contents = page.parts_of(evidence)
     files = {"page": out / "report.html", "summary": out / "summary.md"}
-    files["page"].write_text(page.page(contents), encoding="utf-8")
-    files["summary"].write_text(page.summary(contents), encoding="utf-8")
+    write_saved(files["page"], page.page(contents).encode())
+    write_saved(files["summary"], page.summary(contents).encode())
+    violations = verdict.violations if verdict else []
     if as_json:
-        print_json({k: str(path) for k, path in files.items()} | {"violations": verdict.violations})
+        print_json({name: str(path) for name, path in files.items()} | {"violations": violations})
     else:
-        print(verification.summary(verdict), *files.values(), sep="\n")
-    if verdict.violations:
+        contents[0].sections[0].print(console())
+        print(*files.values(), sep="\n")
+    if violations:
         raise typer.Exit(EXIT_NO)
+
+
+def _is_shown(results: Results) -> bool:
+    """Of the project's own: all from a real GPU, and the host's share where it lends."""
+    return results.label == "measured" or any(arm.lent_mib for arm in results.arms)

@@ -3,11 +3,12 @@
 import base64
 import html
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fitcheck.features.study.results import Study
 from fitcheck.features.verify.results import Verdict
 from fitcheck.report import verification
+from fitcheck.report.argument import OURS, YOURS, Evidence, opening
 from fitcheck.report.charts import as_png, pictures
 from fitcheck.report.measurements import sections
 from fitcheck.report.sections import Section
@@ -56,23 +57,34 @@ def summary(parts: Sequence[Part]) -> str:
     return "\n".join([f"## {_TITLE}\n", f"{_LABELS}\n", *sections])
 
 
-def matrix(verdict: Verdict) -> Part:
+def parts_of(evidence: Evidence) -> list[Part]:
+    """The argument, then all that it rests on."""
+    parts = [Part(opening(evidence))]
+    for whose, all_results in evidence.results.items():
+        parts += [measurement(results, whose) for results in all_results]
+    verdict = evidence.own_verdict or evidence.saved_verdict
+    parts.append(_matrix(verdict, YOURS if evidence.own_verdict else OURS))
+    return [*parts, _study(evidence.study)] if evidence.study else parts
+
+
+def measurement(results: Results, whose: str) -> Part:
+    tables = tuning_sections(results) if results.kind == "tune" else sections(results)
+    titled = [replace(table, title=f"{whose.capitalize()}: {table.title}") for table in tables]
+    return Part(titled, list(pictures(results).values()))
+
+
+def _matrix(verdict: Verdict, whose: str) -> Part:
     violations = [f"{v.model}: {v.check}: {v.detail}; run {v.command}" for v in verdict.violations]
     section = Section(
-        "The ordering matrix",
-        verification.summary(verdict),
+        f"{whose.capitalize()}: the ordering matrix",
+        f"{verdict.label}, on simulated cards",
         *verification.matrix_table(verdict),
         [verification.MATRIX_LEGEND, *violations],
     )
     return Part([section])
 
 
-def measurement(results: Results) -> Part:
-    tables = tuning_sections(results) if results.kind == "tune" else sections(results)
-    return Part(tables, list(pictures(results).values()))
-
-
-def study(saved: Study) -> Part:
+def _study(saved: Study) -> Part:
     caption = f"{saved.label} on {saved.date}, for patches {saved.patches}, by `fitcheck study`"
     section = Section("Does it hold on other machines?", caption, notes=headlines(saved))
     return Part([section], [as_png(draw_study(saved))])

@@ -89,21 +89,25 @@ def _count_lines(verdict: Verdict) -> Iterator[str]:
         yield "No fit entered the ladder: these models, flags and cards all get upstream's result."
     if misses := sum(not cell.fits for cell in verdict.matrix if cell.aimed_stage is None):
         yield f"{misses} of these fits miss their target on this card."
+    yield from search_lines(verdict)
+    if lent := verdict.lending:
+        yield (
+            f"Lending, on {lent.models:,} models: the cache grew {lent.growths:,} times, shrank "
+            f"{lent.shrinks:,} times and moved cells {lent.compactions:,} times"
+        )
+
+
+def search_lines(verdict: Verdict) -> Iterator[str]:
     if verdict.compared:
         equal = verdict.compared - len(verdict.differences)
         yield (
             f"Equal to an exhaustive search: {equal:,} of {verdict.compared:,} fits "
-            f"({equal / verdict.compared:.2%}; --json lists the others)"
+            f"({equal / verdict.compared:.2%}; the JSON lists the others)"
         )
     if verdict.real_loads:
         yield (
             f"Real loads: {verdict.real_loads:,}, with a logits error "
             f"of at most {verdict.worst_logits_error:.1e}"
-        )
-    if lent := verdict.lending:
-        yield (
-            f"Lending, on {lent.models:,} models: the cache grew {lent.growths:,} times, shrank "
-            f"{lent.shrinks:,} times and moved cells {lent.compactions:,} times"
         )
 
 

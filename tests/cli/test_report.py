@@ -1,6 +1,7 @@
 import functools
 import json
 import re
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -8,6 +9,8 @@ from fitcheck.cli import build_app, report
 from fitcheck.features.verify.matrix import run_matrix
 from fitcheck.features.verify.shapes import small_spec
 from fitcheck.models.weights import generated
+
+DATA = Path(__file__).parents[2] / "charts" / "data"
 
 
 def test_the_report_has_every_part_and_needs_no_other_file(engine, tmp_path, monkeypatch):
@@ -17,10 +20,43 @@ def test_the_report_has_every_part_and_needs_no_other_file(engine, tmp_path, mon
     run = functools.partial(CliRunner().invoke, build_app(["report"]), catch_exceptions=False)
 
     flags = ["-c", "1024", "-fitt", "0", "-t", "1", "--vram", "100MiB", "--quick", "--json"]
+    flags += ["--skip", "ours"]
     done = run(["report", "--out", str(tmp_path), model, *flags])
 
     assert (done.exit_code, json.loads(done.stdout)["violations"]) == (0, [])
     html, summary = ((tmp_path / name).read_text() for name in ("report.html", "summary.md"))
-    for title in ("ordering matrix", "as the cache fills", "per MiB", "other machines"):
+    for title in ("ordering matrix", "as the cache fills", "per MiB", "other machines", "Yours: "):
         assert title in html and title in summary
     assert re.findall(r'(?:src|href)="(\w+)', html) == ["data"] * 3
+
+
+def test_saved_results_stand_beside_the_projects_under_a_conclusion(cli, tmp_path):
+    ours = json.loads((DATA / "h200-depth-8b.json").read_text())
+    ours["machine"]["gpu"] = "A <card>"
+    for arm in (arm for arm in ours["arms"] if arm["name"] == "ffn"):
+        for sample in arm["samples"]:
+            sample["round_ms"] *= 2
+    (tmp_path / "mine.json").write_text(json.dumps(ours))
+
+    done = cli("report", "--out", tmp_path, "--results", tmp_path / "mine.json", "--skip", "Study")
+
+    html, summary = ((tmp_path / name).read_text() for name in ("report.html", "summary.md"))
+    titles = re.findall(r"^### (.*)", summary, re.MULTILINE)
+    assert titles[:2] == ["Conclusion", "Its limits"]
+    assert [title[:11] for title in titles[3:7]] == [f"Objection {n}" for n in (1, 2, 3, 4)]
+    # Half of the 3.27 and 0.57 times stock that the H200 measured.
+    yours = "Yours (measured), the ordering alone: generation runs 1.63 times as fast at the"
+    assert f"{yours} greatest depth and 0.29 times" in done.stdout
+    assert "project's (measured), the ordering alone: generation runs 2.38 to 3.27" in done.stdout
+    assert "Real GPUs timed, the ordering alone: A &lt;card&gt; and NVIDIA H200." in html
+    assert "<card>" not in html
+    assert "other machines?" not in summary
+    index = (DATA.parents[1] / "patches" / "README.md").read_text()
+    sizes = re.findall(r"^\| (000\d)\S* \| (\d+) \| (\d+) \|", summary, re.MULTILINE)
+    assert sizes == re.findall(r"^\| (000\d) \| \+(\d+) -(\d+) \|", index, re.MULTILINE) != []
+
+
+def test_an_unknown_part_is_refused_before_any_work(cli, tmp_path):
+    done = cli("report", "--out", tmp_path / "out", "--skip", "cost,matrx")
+    assert (done.returncode, "'matrx' is none of" in done.stderr) == (2, True)
+    assert not (tmp_path / "out").exists()

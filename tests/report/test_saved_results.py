@@ -52,7 +52,7 @@ def test_names_stay_text_in_the_page_the_summary_and_the_chart():
     results = load(FIXTURE)
     results.model = "<script>x</script> | [a](b) $\\frac$"
     results.arms[0].name = "<b>|"
-    contents = [page.measurement(results)]
+    contents = [page.measurement(results, "yours")]
 
     html, markdown = page.page(contents), page.summary(contents)
 

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Literal, Self
 
+import msgspec
 from msgspec import Struct
 
 from fitcheck.engine.client import Engine
+from fitcheck.engine.programs import install_dir
 from fitcheck.features.verify.orders import STAGES
 from fitcheck.features.verify.shells import installed_shells
 
@@ -150,6 +152,12 @@ def verdict_of(outcomes: list[Outcome]) -> Verdict:
         matrix=[cell for cell in cells if cell.suite == "matrix"],
         lending=LentTotals.of(sessions) if sessions else None,
     )
+
+
+def saved_verdict() -> Verdict:
+    """That of the project's own full run."""
+    path = install_dir() / "measured" / "verify" / "verdict.json"
+    return msgspec.json.decode(path.read_bytes(), type=Verdict)
 
 
 def _effort(test_loads: list[int]) -> Effort | None:
