@@ -49,7 +49,7 @@ def command(
     except ValueError as error:
         raise BadInputError(f"--flags: {str(error).lower()}") from None
     words += ["--threads", stated.threads] if stated.threads else []
-    with progress_bar() as progress:
+    with progress_bar(by_tenths=True) as progress:
         verdict = run_matrix(models or [], progress, flags=words, cards=stated.cards())
     conclude(verdict, as_json)
 

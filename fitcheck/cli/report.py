@@ -16,7 +16,7 @@ from fitcheck.features.verify.results import saved_verdict
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report import page
 from fitcheck.report.argument import OURS, YOURS, Evidence
-from fitcheck.report.console import console
+from fitcheck.report.console import console, progress_bar
 from fitcheck.saved import write_saved
 from fitcheck.timing.campaign import Question
 from fitcheck.timing.results import Results, find_results, load
@@ -82,6 +82,7 @@ def command(
         with resumable() as progress:
             yours += [] if "bench" in skipped else [bench(depth, rig, line, progress)]
             yours += [] if "cost" in skipped else [cost(costs, rig, line, progress)]
+        with progress_bar(by_tenths=True) as progress:
             verdict = None if "matrix" in skipped else run_matrix([], progress)
 
     evidence = Evidence({YOURS: yours, OURS: ours}, saved_verdict(), verdict, predictions)

@@ -61,7 +61,7 @@ def command(
     measured = stage_2_evidence(map(load, find_results(results or [])))
     out.mkdir(parents=True, exist_ok=True)  # a bad folder should fail before the minutes of work
     if study is None:
-        with progress_bar() as progress:
+        with progress_bar(by_tenths=True) as progress:
             study = run_study(names, progress)
         save_study(study, out / "study.json")
     (out / "study.png").write_bytes(as_png(draw_study(study)))

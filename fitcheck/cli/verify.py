@@ -30,6 +30,6 @@ def command(
       fitcheck verify architectures --json
       fitcheck verify lending --seed 7
     """
-    with progress_bar() as progress:
+    with progress_bar(by_tenths=True) as progress:
         verdict = run_suites(suites or [], progress, seed=seed)
     conclude(verdict, as_json)

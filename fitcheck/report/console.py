@@ -33,7 +33,7 @@ def table(*headings: str, text_columns: int = 1) -> Table:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar(*, by_tenths: bool = False) -> Iterator[Progress]:
     """A bar on a terminal, and in a log a line for each step, or each tenth of many."""
     errors = console(stderr=True)
     columns = (
@@ -48,7 +48,8 @@ def progress_bar() -> Iterator[Progress]:
 
     def progress(doing: str, done: int, total: int) -> None:
         bar.update(task, description=doing, completed=done, total=total)
-        if not errors.is_terminal and (total <= 100 or done % (total // 10) == 0):
+        is_tenth = total > 10 and 10 * done // total > 10 * (done - 1) // total
+        if not errors.is_terminal and (is_tenth or not by_tenths):
             errors.print(f"[{done}/{total}] {doing}", soft_wrap=True)
 
     with bar:

@@ -76,6 +76,6 @@ def test_the_text_says_what_was_assumed_and_needs_no_heavy_library(cli):
         assert phrase in text
     command = [sys.executable, "-X", "importtime", "-m", "fitcheck", *words]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "fitcheck.predict" in imports
+    assert "fitcheck.speed" in imports
     assert "numpy" not in imports
     assert "httpx" not in imports
