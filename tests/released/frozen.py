@@ -1,0 +1,80 @@
+"""How strictly each released field is held, and the results that were corrected since."""
+
+import json
+
+from tests.released.comparison import Rules, differences
+from tests.released.samples import FIXTURES
+
+_WORDING = (
+    "*.notes",
+    "*.change",
+    "*.price",
+    "*.rejected",
+    "*.message",
+    "*.changes",
+    "*.reason",
+    "*.detail",
+    "*.stock_faults*.command",
+    "*.failure",
+    "*.out_of_memory",
+)
+_EFFORT = ("*test_loads",)
+_PREDICTED = (
+    "*.predicted",
+    "*.prediction.stock",
+    "*.choice.tg",
+    "*.crossover_depth",
+    "*.gain",
+    "*.break_even",
+)
+_MACHINE = ("*.machine", "*.date", "*.build", "*.patches", "*.shells")
+_TIMED = ("*.samples", "*.us_per_token_mib", "*.findings", "*.generation", "*].prefill")
+
+# Beyond those, by fixture. "*" holds a whole document to its shape.
+_SHAPE_ONLY = {
+    "advice_format_1": (".contexts[min-tps*].*",),
+    "validation_format_1": (
+        "*error",
+        "*.predicted_*",
+        "*.uncalibrated_*",
+        "*.rows_in_range",
+        "*.calibration",
+        "*.crossover_agrees",
+        "*.named_correctly*",
+    ),
+    "plan_by_depth": ("*",),  # a prediction chooses its order
+    "tune": (".arms", ".verdict", ".command"),
+    "calibrate": ("*",),
+    "calibrate_types": (".weights_per_s",),
+}
+
+# By fixture and path: the difference as the comparison words it. Give the reason above each.
+CORRECTED: dict[str, dict[str, str]] = {}
+
+
+def rules_for(name):
+    return Rules(
+        shape_only=(
+            *_WORDING,
+            *_EFFORT,
+            *_PREDICTED,
+            *_MACHINE,
+            *_TIMED,
+            *_SHAPE_ONLY.get(name, ()),
+        ),
+        may_be_empty=("*crossover_depth", "*predicted_crossover", "*.shells", "*.us_per_token_mib"),
+        any_keys=("*.rejected",),
+        any_number=("*.median", "*.worst_logits_error"),
+    )
+
+
+def released(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def broken(name, today):
+    """Where `today` breaks with the fixture, beyond the listed corrections."""
+    found = differences(released(name), today, rules_for(name))
+    corrected = CORRECTED.get(name, {})
+    undone = {path: "is as released again" for path in corrected if path not in found}
+    return undone | {path: how for path, how in found.items() if corrected.get(path) != how}
