@@ -2,6 +2,7 @@
 
 A warning or a failed test counts only if unpatched llama.cpp lacks it, so of that tree only as much
 is built as there is to explain. Nothing is downloaded but the pinned source.
+The DLLs need Debian's g++-mingw-w64-x86-64-posix.
 """
 
 import argparse

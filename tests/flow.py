@@ -1,6 +1,9 @@
-"""What most tests start from: a request on a running engine, or a file of a released format."""
+"""What tests start from: a request on a running engine, a released file, a program."""
 
+import shutil
 from pathlib import Path
+
+import pytest
 
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.planning.request import Request
@@ -13,3 +16,7 @@ def read_request(engine, words, **stated):
     """On the engine's cards, or on the machine of these options."""
     rig = Rig.of(Stated(**stated)) if stated else None
     return Request.read(engine, CommandLine.parse(list(map(str, words))), rig)
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")

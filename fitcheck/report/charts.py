@@ -39,7 +39,7 @@ _MARKS = {
 def pictures(results: Results) -> dict[str, bytes]:
     """PNG files by the suffix of their names. A table says all there is about memory."""
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        return {suffix: as_png(figure) for suffix, figure in _figures(results)}
+        return {suffix: as_png(figure) for suffix, figure in figures(results)}
 
 
 def as_png(figure: Figure) -> bytes:
@@ -48,7 +48,7 @@ def as_png(figure: Figure) -> bytes:
     return file.getvalue()
 
 
-def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
+def figures(results: Results) -> Iterator[tuple[str, Figure]]:
     if results.kind == "map" and results.arms:
         yield "", _placement_map(results)
     elif not any(arm.samples for arm in results.arms):

@@ -91,7 +91,9 @@ def test_the_context_view_refits_at_each_size(bench):
 
 
 def test_the_memory_view_loads_for_real(bench):
-    for arm in bench("memory").arms:
+    arms = bench("memory").arms
+    assert [arm.name for arm in arms] == ["ffn", "layers"]
+    for arm in arms:
         assert arm.real_memory.allocated_mib == arm.vram_mib
         assert arm.real_memory.same_placement
 

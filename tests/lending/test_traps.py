@@ -93,7 +93,8 @@ def test_a_full_cache_refuses_a_batch_exactly_when_it_would_without_lending(play
 
 
 def test_clearing_spares_the_lent_matrices(play):
-    play([decode(40, waits=False), CLEAR, decode(1)])
+    lent = play([decode(40, waits=False), CLEAR, decode(1)])[0]
+    assert lent.lending.tiers[0].size_bytes > 0 == lent.steps[-1].bus_bytes
 
 
 @pytest.mark.parametrize("cache", [(), Q8_CACHE], ids=["f16", "q8_0"])

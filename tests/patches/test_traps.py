@@ -24,6 +24,7 @@ from fitcheck.models import builtin_spec, check_model, find_model
 from fitcheck.models.skeletons import skeleton
 from fitcheck.models.spec import TensorGroup, Value
 from fitcheck.units import GIB, MIB
+from tests.flow import needs
 
 LLAMA = "llama-3.1-8b-q4_k_m"
 QWEN = "qwen3.8-27b-q4_k_m"
@@ -181,7 +182,9 @@ def test_an_unused_mtp_layer_is_not_moved_but_counts_in_ngl(bench):
 
 def test_a_loaded_mtp_layer_moves_last_though_its_ffn_is_largest(bench):
     b = bench(find_model("qwen3.8-27b-ud-q4_k_m"), f"-c 32768 {MTP}")
-    assert not any(name.startswith("blk.64.") for name in fit_in(b, 2).moved)
+    moved = fit_in(b, 2).moved
+    assert "blk.63.ffn_up.weight" in moved and "blk.64.ffn_up.weight" in fit_in(b, 4).moved
+    assert not any(name.startswith("blk.64.") for name in moved)
 
 
 def test_the_mtp_context_is_measured_with_the_placement(bench):
@@ -213,7 +216,7 @@ def test_one_factored_pattern_that_survives_pasting(bench):
     assert not any(map(pattern.search, kept))
 
 
-@pytest.mark.parametrize("shell", ["bash", "zsh"])
+@pytest.mark.parametrize("shell", ["bash", pytest.param("zsh", marks=needs("zsh"))])
 def test_fit_params_output_can_be_pasted(cli, shell):
     model = cut_model(LLAMA, 8)
     printed = cli("exec", "--vram", "2500MiB", "llama-fit-params", "-m", model, "-c", "4096").stdout

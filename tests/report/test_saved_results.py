@@ -1,18 +1,20 @@
 import json
 from pathlib import Path
+from statistics import median
 
 import msgspec
 import pytest
 
 from fitcheck import BadInputError
-from fitcheck.report import page
+from fitcheck.report import charts, page
 from fitcheck.report.measurements import sections
 from fitcheck.timing.results import load
 from tests.flow import FIXTURES
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = FIXTURES / "results_format_1.json"
-OURS = sorted((ROOT / "charts" / "data").glob("*.json"))
+DATA = ROOT / "charts" / "data"
+OURS = sorted(DATA.glob("*.json"))
 
 
 def holds(loaded, saved):
@@ -46,6 +48,33 @@ def test_charts_draws_the_committed_pictures_by_default(cli, tmp_path):
     assert cli("charts", "--out", tmp_path).returncode == 0
     drawn = {path.name for path in tmp_path.iterdir()}
     assert drawn == {path.name for path in (ROOT / "charts").glob("*.png")}
+
+
+def test_a_curve_plots_the_median_speeds_under_its_label():
+    saved = json.loads((DATA / "h200-depth-8b.json").read_text())
+    ((_, figure),) = charts.figures(load(DATA / "h200-depth-8b.json"))
+    lines = {line.get_label(): line for line in figure.axes[0].lines}
+    for name, label in (("ffn", "ffn"), ("layers", "layers (stock)")):
+        (arm,) = (arm for arm in saved["arms"] if arm["name"] == name)
+        times_ms = [
+            [s["round_ms"] for s in arm["samples"] if s["depth"] == d] for d in arm["depths"]
+        ]
+        assert list(lines[label].get_xdata()) == arm["depths"] != []
+        assert list(lines[label].get_ydata()) == [1000 / median(each) for each in times_ms]
+    assert figure.axes[0].get_ylabel() == "tokens/s, higher is better"
+    assert figure.get_supxlabel().startswith("measured: NVIDIA H200")
+
+
+def test_the_bars_of_costs_are_those_of_the_table():
+    results = load(DATA / "host-cost-27b.json")
+    ((_, figure),) = charts.figures(results)
+    (table,) = sections(results)
+    (axes,) = figure.axes
+    assert len(table.rows) > 5
+    for row, bar, label in zip(table.rows, axes.patches, axes.get_yticklabels(), strict=True):
+        assert label.get_text().startswith(row[0])
+        assert bar.get_width() == pytest.approx(float(row[4].split()[0]), rel=0.01)
+    assert figure.get_supxlabel().startswith("measured, host share")
 
 
 def test_names_stay_text_in_the_page_the_summary_and_the_chart():

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fitcheck.engine import HOST, Card, Engine, Inspection, parse_cards
+from fitcheck.engine.cards import MAX_CARDS
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import (
+    BACKENDS,
     LOCAL_FILE_FLAGS,
     MODEL_FLAGS,
     OVERRIDE_FLAGS,
@@ -71,6 +73,8 @@ def _curve(engine: Engine, rig: Rig, table: Table, rows: list[Row]) -> Curve:
         model = requantized(engine, shards(model), rows[0].quant)
     words = _words(rows[0].args)
     line = CommandLine.parse(words).without(*MODEL_FLAGS, *LOCAL_FILE_FLAGS)
+    names = {f"{backend}{n}": f"SIM{n}" for backend in BACKENDS for n in range(MAX_CARDS)}
+    line = line.with_card_names(names)  # one card may be CUDA0 and Vulkan0
     if line.has("--rpc"):  # llama.cpp's parser would connect to it
         raise BadInputError("--rpc: the speed model knows no remote card")
     request = Request.read(engine, line.with_("-m", str(model)), rig)

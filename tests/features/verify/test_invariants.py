@@ -13,9 +13,10 @@ from fitcheck.features.verify.evidence import Evidence
 from fitcheck.features.verify.matrix import open_bench
 from fitcheck.features.verify.orders import stage_spans
 from fitcheck.features.verify.shapes import cut_model
-from fitcheck.features.verify.shells import altering_shells
+from fitcheck.features.verify.shells import altering_shells, installed_shells
 from fitcheck.features.verify.sleep import waking_faults
 from fitcheck.units import GIB, MIB
+from tests.flow import needs
 
 LLAMA = "llama-3.1-8b-q4_k_m"
 EVERY_MATRIX = r"^blk\.\d+\.(ffn_(up|gate|down)|attn_(q|k|v|output))\.weight"
@@ -153,6 +154,7 @@ def test_two_patterns(right):
     assert "not one pattern" in complaint(e, "flags")
 
 
+@needs("zsh")
 def test_a_pattern_that_zsh_alters(right):
     e = wrong(right(1), r"^blk\.0\.ffn_down\.weight$")
     assert complaint(e, "flags") == "zsh alters the flags"
@@ -163,7 +165,7 @@ def test_a_pattern_that_names_more_than_it_moves(right):
 
 
 def test_a_shell_never_runs_a_name(tmp_path):
-    assert altering_shells((f"$(touch {tmp_path}/ran)",)) == ["bash", "zsh"]
+    assert altering_shells((f"$(touch {tmp_path}/ran)",)) == installed_shells() != []
     assert not (tmp_path / "ran").exists()
 
 
