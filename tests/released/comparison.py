@@ -6,6 +6,7 @@ A path names a place in a document: `.options[ubatch].plan.args`. A rule is a pa
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 
 # An entry of a list is known by these fields, so that others may be added around it.
 IDENTIFYING = ("name", "id", "goal", "arm", "order", "aimed_stage", "depth")
@@ -21,6 +22,7 @@ class Rules:
     any_number: tuple[str, ...] = ()  # written without a fraction only by chance
 
 
+@cache
 def matches(path, patterns):
     return any(re.fullmatch(re.escape(each).replace(r"\*", ".*"), path) for each in patterns)
 
@@ -88,7 +90,8 @@ def _of_entries(released, today, rules, path):
 
 def _subject(entry):
     """A cost is known by its lever."""
-    return entry.get("lever", entry)
+    lever = entry.get("lever")
+    return lever if isinstance(lever, dict) else entry
 
 
 def _of_shapes(released, today, rules, path):

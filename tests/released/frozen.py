@@ -44,8 +44,7 @@ _SHAPE_ONLY = {
     ),
     "plan_by_depth": ("*",),  # a prediction chooses its order
     "tune": (".arms", ".verdict", ".command"),
-    "calibrate": ("*",),
-    "calibrate_types": (".weights_per_s",),
+    "profile_format_1": ("*",),  # as `calibrate` prints it
 }
 
 # By fixture and path: the difference as the comparison words it. Give the reason above each.

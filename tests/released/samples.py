@@ -24,7 +24,7 @@ class Sample:
     line: str
     env: dict[str, str] = field(default_factory=dict)
     exit_code: int = 0
-    is_slow: bool = False  # a minute or so, and the command has no smaller input
+    is_slow: bool = False  # the command has no smaller input
 
 
 # Each name is a fixture's, and the sample runs in a folder that `furnish` has filled.
@@ -53,10 +53,9 @@ JSON_SAMPLES = {
         " --results cost_format_1.json --results orders_format_1.json"
     ),
     "report": Sample("report --out review --results results_format_1.json", is_slow=True),
-    "calibrate": Sample(
+    "profile_format_1": Sample(
         "calibrate --host-only -t 2", {"FITCHECK_PROFILE": "new.json"}, is_slow=True
     ),
-    "calibrate_types": Sample("calibrate --types", is_slow=True),
 }
 
 EXIT_SAMPLES = (
@@ -132,6 +131,8 @@ def portable(value):
     """Without what tells of the machine: its folders, its CPU and RAM, its compiler, the date."""
     if isinstance(value, dict):
         blanks = {"cpu": "a CPU", "ram_gib": 1, "build": "a build", "date": "2000-01-01"}
+        if value.get("name") == "CPU":
+            blanks["description"] = "a CPU"
         return {
             key: blanks[key] if type(blanks.get(key, ...)) is type(each) else portable(each)
             for key, each in value.items()

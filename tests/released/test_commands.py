@@ -12,7 +12,8 @@ from tests.released.frozen import broken, released
 FLAGS, EXITS = released("flags"), released("exits")
 # What a user may name, as each command's help lists it.
 CHOICES = {
-    "bench": "depth context map memory ffn ffn-only weights layers pr-ladder n-cpu-ffn layer-by-layer",
+    "bench": "depth context map memory ffn ffn-only weights layers "
+    "pr-ladder n-cpu-ffn layer-by-layer",
     "exec": "llama-server llama-bench llama-fit-params",
     "plan": "llama-server llama-bench preset koboldcpp",
     "verify": "matrix unchanged architectures options sleep generated",
@@ -44,7 +45,7 @@ def test_a_command_line_keeps_its_exit_code(cli, folder, line):
 def test_json_keeps_what_was_released(cli, folder, name):
     sample = samples.JSON_SAMPLES[name]
     if sample.is_slow and not os.environ.get("FITCHECK_SLOW_TESTS"):
-        pytest.skip("takes minutes; set FITCHECK_SLOW_TESTS=1")
+        pytest.skip("is slow; set FITCHECK_SLOW_TESTS=1")
     exit_code, today = samples.answer(cli, sample, folder)
     assert broken(name, today) == {}
     assert exit_code == sample.exit_code
