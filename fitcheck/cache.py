@@ -2,12 +2,13 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 import platformdirs
+
+from fitcheck.locks import scratch
 
 
 def cache_dir() -> Path:
@@ -28,9 +29,13 @@ def cached(kind: str, key: object, name: str, write: Callable[[Path], None]) -> 
     """The file or folder that `write` makes for this `key`. It appears whole or not at all."""
     path = cache_dir().absolute() / f"{kind}-{digest(key)}" / name
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            write(Path(scratch, name))
-            if not path.exists():  # another process may have been quicker
-                Path(scratch, name).replace(path)
+        with scratch(cache_dir()) as folder:
+            write(folder / name)
+            path.parent.mkdir(exist_ok=True)
+            try:
+                if not path.exists():
+                    (folder / name).replace(path)
+            except OSError:
+                if not path.exists():  # else another process was quicker
+                    raise
     return path

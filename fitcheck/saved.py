@@ -1,12 +1,16 @@
-"""The JSON files that carry a format version, and the migrations between versions."""
+"""Saved files: written whole or not at all, and read whichever release has written them."""
 
-from collections.abc import Callable
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from fitcheck.errors import BadInputError
+from fitcheck.locks import scratch
 
 Saved = TypeVar("Saved")
 SavedKind = Literal["results", "profile", "study"]
@@ -30,11 +34,64 @@ def current_format(kind: SavedKind) -> int:
 
 
 def write_saved(path: Path, content: bytes) -> None:
-    """Replace the file in one step, so that a crash leaves the previous state whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(content + b"\n")
-    partial.replace(path)
+    """`write_whole` for JSON, which gets its final line break here."""
+    write_whole(path, content + b"\n")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace the file in one step, so that a crash or a full disk leaves the previous one."""
+    if path.is_char_device():  # such as /dev/null, which must stay what it is
+        path.write_bytes(content)
+    else:
+        write_together({path: content})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace all of the files, or on an error none. Killed, it leaves each one old or new."""
+    with ExitStack() as scratch_folders, ExitStack() as undo:
+        moves = []
+        for path, content in contents.items():
+            real = path.resolve()  # a link stays a link
+            with _named(path):
+                folder = scratch_folders.enter_context(scratch(real.parent))
+                _write_like(real, folder / "new", content)
+                if real.exists() and len(contents) > 1:
+                    _write_like(real, folder / "old", real.read_bytes())
+            moves.append((path, real, folder))
+        # From here on, nothing needs room on the disk.
+        for path, real, folder in moves:
+            if len(moves) > 1:
+                undo.callback(_put_back, real, folder)
+            with _named(path):
+                (folder / "new").replace(real)
+        undo.pop_all()
+
+
+def _write_like(original: Path, path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())  # some file systems tell only now that they are full
+    if original.exists():
+        shutil.copymode(original, path)
+
+
+def _put_back(path: Path, folder: Path) -> None:
+    if (folder / "new").exists():
+        return
+    if (folder / "old").exists():
+        (folder / "old").replace(path)
+    else:
+        path.unlink()
+
+
+@contextmanager
+def _named(path: Path) -> Iterator[None]:
+    """An error names the file that the user knows, and not its scratch copy."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def read_saved(path: Path, kind: SavedKind, struct: type[Saved]) -> Saved:

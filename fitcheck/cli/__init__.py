@@ -1,14 +1,18 @@
 """The `fitcheck` command: one small module a subcommand."""
 
 import importlib
+import os
 import pkgutil
 import signal
 import sys
+from contextlib import suppress
+from typing import NoReturn
 
 import typer
 
-from fitcheck.cli.options import EXIT_BAD_INPUT, join_units
+from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE, join_units
 from fitcheck.errors import FitcheckError
+from fitcheck.redaction import note_secrets, redacted
 
 SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
 _HELPERS = ("machine", "measuring", "options")
@@ -30,10 +34,28 @@ def build_app(names: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    # Unwind as on Ctrl-C, so that the servers and workers that we started end with us.
+    # Unwind as on Ctrl-C, so that locks and scratch files go too.
     for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    words = join_units(sys.argv[1:])
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    note_secrets(sys.argv[1:])
+    try:
+        try:
+            _run(join_units(sys.argv[1:]))
+        finally:
+            sys.stdout.flush()
+    except (FitcheckError, OSError, SystemExit) as error:
+        # Typer and rich answer a closed pipe with exit status 1, which here means "no".
+        if any(isinstance(each, BrokenPipeError) for each in (error, error.__context__)):
+            _leave(EXIT_CLOSED_PIPE)
+        if isinstance(error, SystemExit):
+            raise
+        if isinstance(error, OSError) and error.filename:
+            _refuse(f"{error.filename}: {error.strerror}")
+        _refuse(str(error))
+
+
+def _run(words: list[str]) -> None:
     if words == ["--version"]:
         print(_version())
         return
@@ -41,12 +63,7 @@ def main() -> None:
         words[-1] = "--help"  # a real -h option would swallow llama.cpp's -hf
     # Importing only the command that runs spares `plan` the charts' libraries.
     app = build_app([name for name in words[:1] if name in COMMANDS] or COMMANDS)
-    try:
-        app(args=words, prog_name="fitcheck")
-    except FitcheckError as error:
-        _refuse(str(error))
-    except OSError as error:
-        _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    app(args=words, prog_name="fitcheck")
 
 
 def _version() -> str:
@@ -59,6 +76,17 @@ def _version() -> str:
     )
 
 
-def _refuse(message: str) -> None:
-    print("fitcheck:", " ".join(message.splitlines()), file=sys.stderr)
-    sys.exit(EXIT_BAD_INPUT)
+def _refuse(message: str) -> NoReturn:
+    with suppress(OSError):
+        print("fitcheck:", redacted(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+    _leave(EXIT_BAD_INPUT)
+
+
+def _leave(status: int) -> NoReturn:
+    """Python would try again to write what could not be written, and exit with 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)

@@ -5,6 +5,7 @@ import typer
 
 from fitcheck.errors import BadInputError
 from fitcheck.report.charts import pictures
+from fitcheck.saved import write_whole
 from fitcheck.timing.results import find_results, load
 
 
@@ -30,5 +31,5 @@ def command(
     for path, loaded in saved.items():
         for suffix, png in pictures(loaded).items():
             picture = out / f"{path.stem}{suffix}.png"
-            picture.write_bytes(png)
+            write_whole(picture, png)
             print(picture)

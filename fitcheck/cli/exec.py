@@ -7,7 +7,7 @@ import typer
 
 from fitcheck.cli.machine import NO_PREDICTION, with_machine
 from fitcheck.engine.flags import spellings_of
-from fitcheck.engine.programs import PROGRAMS, environment, program_path
+from fitcheck.engine.programs import PROGRAMS, program_path, users_environment
 from fitcheck.errors import BadInputError
 from fitcheck.models.files import builtin_name, find_model
 from fitcheck.planning.rig import Stated
@@ -48,7 +48,7 @@ def command(
         if words[index - 1] in model_flags:
             words[index] = ",".join(_file_for(model, program) for model in word.split(","))
     path = program_path(program, cards)
-    os.execve(path, [str(path), *words], environment(cards))
+    os.execve(path, [str(path), *words], users_environment(cards))
 
 
 def _file_for(model: str, program: str) -> str:

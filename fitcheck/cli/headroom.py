@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from fitcheck.cli.machine import NO_PREDICTION, with_machine
-from fitcheck.cli.measuring import print_command, read_line
+from fitcheck.cli.measuring import print_command, read_command
 from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
+from fitcheck.engine.trial_flags import with_config
 from fitcheck.errors import BadInputError
 from fitcheck.features.headroom import DEFAULT_STEP_MIB, find_headroom
 from fitcheck.planning.request import open_request
@@ -60,7 +61,8 @@ def command(
         raise BadInputError("--unplanned is for simulated cards; pass --vram too")
 
     cards = tuple(replace(card, unplanned_bytes=unplanned_bytes) for card in rig.cards)
-    line = read_line(words)
+    pasted = read_command(words)
+    line = with_config(pasted.line)
     with open_request(replace(rig, cards=cards), line) as request, progress_bar() as progress:
         found = find_headroom(request, step_mib, patience, progress)
 
@@ -68,6 +70,6 @@ def command(
         print_json(found)
     else:
         headroom_section(found).print(console())
-        print_command(found.command)
+        print_command(pasted, rig, found.command)
     if found.target_mib is None:
         raise typer.Exit(EXIT_NO)

@@ -1,6 +1,5 @@
 """What the commands that measure have in common."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,8 @@ import typer
 
 from fitcheck.cli.options import print_json
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.planning.pasted import read_pasted
+from fitcheck.planning.pasted import Pasted, read_pasted
+from fitcheck.planning.rig import Rig
 from fitcheck.progress import Progress
 from fitcheck.report.console import console, progress_bar
 from fitcheck.report.measurements import sections
@@ -25,7 +25,9 @@ Out = Annotated[
         help="Where to save, and resume from. [default: fitcheck-results/KIND-MODEL.json]",
     ),
 ]
-Passes = Annotated[int, typer.Option(min=3, max=100, help="How often each arm is timed.")]
+Passes = Annotated[
+    int, typer.Option(min=3, max=100, help="How often each arm is timed. More extends a saved run.")
+]
 Tokens = Annotated[
     int | None,
     typer.Option(min=1, max=4096, help="Tokens timed in a sample. [default: 32; host share: 8]"),
@@ -34,9 +36,13 @@ Quick = Annotated[bool, typer.Option("--quick", help="Fewer arms, depths and tok
 
 
 def read_line(words: list[str] | None) -> CommandLine:
+    return read_command(words).line
+
+
+def read_command(words: list[str] | None) -> Pasted:
     pasted = read_pasted(words or [])
     print_notes(pasted.notes, console(stderr=True))
-    return pasted.line
+    return pasted
 
 
 @contextmanager
@@ -51,9 +57,9 @@ def resumable() -> Iterator[Progress]:
         raise
 
 
-def print_command(words: list[str] | None) -> None:
+def print_command(pasted: Pasted, rig: Rig, words: list[str] | None) -> None:
     if words:
-        print(f"For any llama-server, patched or not:\n\n{shlex.join(words)}")
+        print(f"For any llama-server, patched or not:\n\n{pasted.command(rig, words[1:])}")
 
 
 def show(results: Results, as_json: bool, **summary: object) -> None:

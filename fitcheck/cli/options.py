@@ -10,6 +10,7 @@ from fitcheck.units import is_size_unit, parse_count
 
 EXIT_NO = 1  # it does not fit, a check failed, or the patches conflict
 EXIT_BAD_INPUT = 2
+EXIT_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 # Flags that fitcheck does not own stay among the words, for llama.cpp's parser.
 LLAMA_FLAGS = {"ignore_unknown_options": True}

@@ -10,11 +10,13 @@ from fitcheck.features.study.grid import dense_models
 from fitcheck.features.study.results import load_study, save_study
 from fitcheck.features.study.summary import stage_2_evidence, summarise
 from fitcheck.features.study.sweep import run_study
+from fitcheck.locks import claimed
 from fitcheck.models.files import builtin_name
 from fitcheck.report.charts import as_png
 from fitcheck.report.console import console, progress_bar
 from fitcheck.report.study import print_study
 from fitcheck.report.study_chart import draw_study
+from fitcheck.saved import write_whole
 from fitcheck.timing.results import find_results, load
 
 Models = Annotated[
@@ -59,12 +61,12 @@ def command(
     names = list(dict.fromkeys(map(_dense_model, models or [])))
     study = load_study(saved) if saved else None
     measured = stage_2_evidence(map(load, find_results(results or [])))
-    out.mkdir(parents=True, exist_ok=True)  # a bad folder should fail before the minutes of work
-    if study is None:
-        with progress_bar(by_tenths=True) as progress:
-            study = run_study(names, progress)
-        save_study(study, out / "study.json")
-    (out / "study.png").write_bytes(as_png(draw_study(study)))
+    with claimed(out / "study.json"):  # a bad folder fails here, before the minutes of work
+        if study is None:
+            with progress_bar(by_tenths=True) as progress:
+                study = run_study(names, progress)
+            save_study(study, out / "study.json")
+        write_whole(out / "study.png", as_png(draw_study(study)))
     if as_json:
         scope = structs.asdict(study) | {"cases": len(study.cases)}
         print_json(scope | {"summary": summarise(study), "stage_2_measured": measured})

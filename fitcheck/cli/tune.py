@@ -1,3 +1,5 @@
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -9,7 +11,7 @@ from fitcheck.cli.measuring import (
     Passes,
     Tokens,
     print_command,
-    read_line,
+    read_command,
     resumable,
 )
 from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, parse_depth, print_json
@@ -19,6 +21,7 @@ from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.charts import pictures
 from fitcheck.report.console import console
 from fitcheck.report.tuning import tuning_sections
+from fitcheck.saved import write_whole
 from fitcheck.timing.arms import open_timed
 from fitcheck.timing.campaign import Question, default_path
 from fitcheck.units import parse_count
@@ -67,13 +70,14 @@ def command(
     """
     question = Question("tune", passes=passes, tokens=tokens or 0, out=out)
     typical = _parse_turn(turn, depth)
-    with open_timed(Rig.of(stated), read_line(words)) as request, resumable() as progress:
+    rig, pasted = Rig.of(stated), read_command(words)
+    with open_timed(rig, pasted.line) as request, resumable() as progress:
         results, tuned = tune(question, typical, request, confirm_bin, progress)
 
     saved = out or default_path("tune", results.model)
     picture = saved.with_name(saved.name.removesuffix(".json") + ".png")
     for png in pictures(results).values():
-        picture.write_bytes(png)
+        write_whole(picture, png)
         console(stderr=True).print(f"The sweeps are drawn in {picture}", soft_wrap=True)
     if as_json:
         summary = {"verdict": verdict(results), "command": tuned}
@@ -81,7 +85,9 @@ def command(
     else:
         for section in tuning_sections(results):
             section.print(console())
-        print_command(tuned)
+        if tuned and confirm_bin:  # the command is for the build that confirmed it
+            rig = replace(rig, bin_dir=Path(tuned[0]).parent)
+        print_command(pasted, rig, tuned)
     if tuned is None:
         raise typer.Exit(EXIT_NO)
 

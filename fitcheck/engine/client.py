@@ -15,10 +15,12 @@ from typing import Literal, Self, TypeVar
 import msgspec
 
 from fitcheck.engine.cards import Card, backend_setting
+from fitcheck.engine.config import with_users_path
 from fitcheck.engine.programs import environment, lib_dir
 from fitcheck.engine.results import Device, Fit, Header, Inspection, Lending, Option, Run, Settings
 from fitcheck.engine.sessions import Session, Step
 from fitcheck.errors import BadInputError, EngineCrashError
+from fitcheck.redaction import note_secrets
 
 Program = Literal["llama-server", "llama-fit-params"]
 Result = TypeVar("Result")
@@ -123,6 +125,8 @@ class Engine:
         return self._call(Session, "play", args=list(args), steps=encoded)
 
     def _call(self, result: type[Result], function: str, **arguments: object) -> Result:
+        if isinstance(args := arguments.get("args"), list):
+            note_secrets(args)  # the parser quotes what it refuses
         if not self._worker:
             self._start()
         if self._worker_setting != self._setting:
@@ -131,9 +135,8 @@ class Engine:
         return msgspec.json.decode(self._exchange(function, arguments), type=result)
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - see close()
         env = environment()
-        env.pop("LLAMA_ARG_LOG_FILE", None)  # the parser would empty the user's log
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - see close()
         if self._setting:
             env = _KEEP_FREED_MEMORY | env
         self._worker = subprocess.Popen(
@@ -165,7 +168,7 @@ class Engine:
             raise
         if answer.startswith(b"-"):
             parts = [json.loads(answer[1:]), self._cause()]
-            raise BadInputError(": ".join(filter(None, parts)))
+            raise BadInputError(with_users_path(": ".join(filter(None, parts))))
         return answer[1:]
 
     def _cause(self) -> str:

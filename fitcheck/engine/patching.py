@@ -5,13 +5,18 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from fitcheck.engine.programs import install_dir
 from fitcheck.errors import BadInputError, FitcheckError
+from fitcheck.locks import scratch, sweep
+from fitcheck.saved import write_together
 
 UPSTREAM_VERSION = "v1.0.0"
+
+_CONFLICT = re.compile(
+    r"^error: (\S+): (?:patch does not apply|No such file|already exists)", re.MULTILINE
+)
 
 
 class PatchConflictError(FitcheckError):
@@ -32,40 +37,58 @@ def apply_series(checkout: Path) -> list[str]:
         raise BadInputError(f"{checkout}: not a llama.cpp checkout, as it has no include/llama.h")
     if not shutil.which("git"):
         raise BadInputError("git is needed to apply the patches, and is not installed")
-    text = "".join(patch.read_text() for patch in series())
-    names = sorted(set(re.findall(r"^\+\+\+ b/(.+)$", text, re.MULTILINE)))
+    names = sorted({name for patch in series() for name in _files_in(patch)})
 
-    with tempfile.TemporaryDirectory() as scratch:
-        undone = _copy(checkout, Path(scratch, "undone"), names)
-        missing = [p for p in reversed(series()) if _conflicts(undone, p, "--reverse")]
-        if not missing:
-            return []
-        patched = _copy(checkout, Path(scratch, "patched"), names)
-        for patch in reversed(missing):
-            if conflicts := _conflicts(patched, patch):
+    with scratch() as folder:
+        # File by file, so that a run that was killed between two of them can be completed.
+        undone = _copy(checkout, folder / "undone", names)
+        missing = {patch: _undo(undone, patch) for patch in reversed(series())}
+        patched = _copy(checkout, folder / "patched", names)
+        for patch in series():
+            if conflicts := _conflicts(patched, patch, missing[patch]):
                 raise PatchConflictError(
                     f"{checkout} is unchanged: {patch.name} conflicts in {', '.join(conflicts)}. "
                     f"The series is for llama.cpp {UPSTREAM_VERSION}."
                 )
-        for name in names:
-            shutil.copyfile(patched / name, checkout / name)
-    return names
+        changed = sorted({name for files in missing.values() for name in files})
+        write_together({checkout / name: (patched / name).read_bytes() for name in changed})
+    for parent in {(checkout / name).resolve().parent for name in names}:
+        sweep(parent)
+    return changed
 
 
-def _copy(checkout: Path, scratch: Path, names: list[str]) -> Path:
+def _files_in(patch: Path) -> list[str]:
+    return re.findall(r"^\+\+\+ b/(.+)$", patch.read_text(encoding="utf-8"), re.MULTILINE)
+
+
+def _undo(tree: Path, patch: Path) -> list[str]:
+    """Take the patch out of the files that have it, and return the others."""
+    names = _files_in(patch)
+    if lacking := _conflicts(tree, patch, names, "--reverse"):
+        _conflicts(tree, patch, [name for name in names if name not in lacking], "--reverse")
+    return lacking
+
+
+def _copy(checkout: Path, copy: Path, names: list[str]) -> Path:
     for name in names:
-        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
         if (checkout / name).exists():
-            shutil.copyfile(checkout / name, scratch / name)
-    return scratch
+            shutil.copyfile(checkout / name, copy / name)
+    return copy
 
 
-def _conflicts(tree: Path, patch: Path, *options: str) -> list[str]:
-    """Apply one patch, or return the files in which it fails."""
+def _conflicts(tree: Path, patch: Path, names: list[str], *options: str) -> list[str]:
+    """Apply one patch to these of its files, or return those in which it fails."""
+    if not names:
+        return []
     # Below another repository, `git apply` would skip the patch and still exit 0.
     env = {**os.environ, "GIT_CEILING_DIRECTORIES": str(tree.parent), "LC_ALL": "C"}
-    command: list[str | Path] = ["git", "apply", "--ignore-whitespace", *options, patch]
-    done = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True)
+    only = [f"--include={name}" for name in names]
+    command: list[str | Path] = ["git", "apply", "--ignore-whitespace", *only, *options, patch]
+    done = subprocess.run(command, cwd=tree, env=env, capture_output=True, errors="replace")
     if done.returncode == 0:
         return []
-    return re.findall(r"^error: (\S+): ", done.stderr, re.MULTILINE) or [done.stderr.strip()]
+    if conflicts := _CONFLICT.findall(done.stderr):
+        return conflicts
+    cause = done.stderr.strip() or f"exit status {done.returncode}"
+    raise FitcheckError(f"nothing was changed, as git failed in {tree}: {cause}")

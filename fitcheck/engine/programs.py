@@ -2,13 +2,21 @@
 
 import importlib.util
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
+from fitcheck.engine import config
 from fitcheck.engine.cards import Card, backend_setting
 
 PROGRAMS = ("llama-server", "llama-bench", "llama-fit-params")
+
+# Variables, and keys of config.ini. The parser empties a log on reading its name, even for --help.
+_LOG_FILE = re.compile(r"log-file|log-prompts-dir|LLAMA_ARG_LOG_FILE")
+_LOG_OR_SECRET = re.compile(
+    r"log-.*|api-key.*|hf-token|hft|connect.*|LLAMA_(ARG_)?(LOG_|API_KEY|CONNECT).*|HF_TOKEN"
+)
 
 
 @cache
@@ -27,7 +35,20 @@ def program_path(name: str, cards: Sequence[Card] = ()) -> Path:
     return lib_dir() / "simulated" / name if cards else lib_dir() / name
 
 
-def environment(cards: Sequence[Card] = ()) -> dict[str, str]:
+def environment(
+    cards: Sequence[Card] = (), without: Callable[[str], bool] = lambda _: False
+) -> dict[str, str]:
+    """For a program that we run: the user's settings, less logs, keys and those `without` picks."""
+
+    def is_hidden(key: str) -> bool:
+        return bool(_LOG_OR_SECRET.fullmatch(key)) or without(key)
+
+    config.refuse_system_keys(_LOG_FILE.fullmatch)
+    kept = {name: value for name, value in users_environment(cards).items() if not is_hidden(name)}
+    return kept | config.hiding(is_hidden)
+
+
+def users_environment(cards: Sequence[Card] = ()) -> dict[str, str]:
     env = {**os.environ, "GGML_NO_BACKTRACE": "1"}
     if cards:
         env.pop("GGML_BACKEND_PATH", None)

@@ -1,7 +1,8 @@
 """A llama-server that we start on loopback, and always stop."""
 
-import json
+import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -12,25 +13,36 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import IO, Any
 
 import httpx
-import psutil
+import msgspec
 
+from fitcheck.engine import config
 from fitcheck.engine.cards import Card
-from fitcheck.engine.flags import SERVING_FLAGS, variables_of
+from fitcheck.engine.children import started
+from fitcheck.engine.flags import SERVING_FLAGS
 from fitcheck.engine.programs import environment, program_path
+from fitcheck.engine.trial_flags import is_for_serving, sets_any
 from fitcheck.errors import FitcheckError
+from fitcheck.redaction import redacted
+from fitcheck.units import MIB
 
-# How CUDA, HIP, Vulkan, Metal and the simulated card say it; then cuBLAS; then SYCL.
 _OUT_OF_MEMORY = re.compile(
-    r"out[ _]?of[ _]?(device_?)?memory"
+    r"out[ _]?of[ _]?(device_?)?memory"  # CUDA, HIP, Vulkan, Metal and the simulated card
     r"|blas_status_alloc_failed|the resource allocation failed"
-    r"|bytes of memory on device",
+    # cuBLAS finds no room for its handle, which it makes at the first large batch.
+    r"|blas_status_not_initialized|the library was not initialized"
+    r"|bytes of memory on device"  # SYCL
+    r"|error_out_of_resources"  # HSA, and Level Zero
+    r"|not enough memory for command submission",  # RADV, before it reports a lost device
     re.IGNORECASE,
 )
 # Information, such as a file's name, and the host's failure to pin memory, which is survived.
 _HARMLESS = re.compile(r"^[\d.]+ [ID] |pinned memory")
+_STILL_LOADING = (502, 503, 504)  # the server's own answer, and those of a proxy in front of it
+_LONGEST_ANSWER_BYTES = 256 * MIB
+_KEY_FLAGS = ("--api-key", "--api-key-file")
 
 
 class ServerError(FitcheckError):
@@ -45,38 +57,66 @@ class OutOfMemoryError(ServerError):
 class Server:
     process: subprocess.Popen[bytes]
     client: httpx.Client
-    log_path: Path
+    log_file: IO[bytes]
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+        descriptor = self.log_file.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._request(path, body).json()
+    def post(self, path: str, body: dict[str, Any], shape: Any = Any) -> Any:
+        """The answer, which must be JSON of this type."""
+        return self._decoded(self._request(path, body), shape)
 
-    def post_streamed(self, path: str, body: dict[str, Any]) -> list[Any]:
+    def post_streamed(self, path: str, body: dict[str, Any], shape: Any = Any) -> list[Any]:
         """The events of a streamed answer, once it is complete."""
-        lines = self._request(path, body | {"stream": True}).content.splitlines()
-        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        lines = self._request(path, body | {"stream": True}).splitlines()
+        return [self._decoded(line[6:], shape) for line in lines if line.startswith(b"data: {")]
 
-    def _request(self, path: str, body: dict[str, Any]) -> httpx.Response:
+    def _decoded(self, answer: bytes, shape: Any) -> Any:
         try:
-            response = self.client.post(path, json=body)
+            return msgspec.json.decode(answer, type=shape)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise _rubbish(f"{error}, in {_excerpt(answer)}") from None
+
+    def _request(self, path: str, body: dict[str, Any]) -> bytes:
+        try:
+            status, answer = self._exchange("POST", path, self.client.timeout.read or 0, body)
         except httpx.TimeoutException:
             raise self._failure("gave no answer in time") from None
         except httpx.TransportError:
             raise self._failure("ended during a request") from None
-        if response.is_error:
-            raise self._failure(f"refused a request ({response.text})")
-        return response
+        if not httpx.codes.is_success(status):
+            raise self._failure(f"refused a request ({status}, {_excerpt(answer)})")
+        return answer
+
+    def _exchange(
+        self, method: str, path: str, timeout_s: float, body: object = None
+    ) -> tuple[int, bytes]:
+        """httpx alone would read an answer that never ends until the RAM is full."""
+        deadline_s, answer = time.monotonic() + timeout_s, bytearray()
+        try:
+            with self.client.stream(method, path, json=body, timeout=timeout_s) as response:
+                for chunk in response.iter_bytes():
+                    answer += chunk
+                    if len(answer) > _LONGEST_ANSWER_BYTES:
+                        raise _rubbish(f"over {_LONGEST_ANSWER_BYTES // MIB} MiB of it")
+                    if time.monotonic() > deadline_s:
+                        raise httpx.ReadTimeout("the answer does not end")
+                return response.status_code, bytes(answer)
+        except (httpx.RemoteProtocolError, httpx.DecodingError) as error:
+            if re.search("disconnected|closed connection", str(error)):  # it has crashed
+                raise
+            raise _rubbish(_excerpt(str(error).encode())) from None
 
     def wait_until_ready(self, timeout_s: float) -> None:
         deadline_s = time.monotonic() + timeout_s
         while self.process.poll() is None:
-            try:
-                if self.client.get("/health", timeout=5).is_success:
+            with suppress(httpx.TransportError):
+                status, answer = self._exchange("GET", "/health", 5)
+                if httpx.codes.is_success(status):
                     return
-            except httpx.TransportError:
-                pass
+                if status not in _STILL_LOADING:
+                    raise self._failure(f"answered /health with {status} ({_excerpt(answer)})")
             if time.monotonic() > deadline_s:
                 raise self._failure(f"was not ready after {timeout_s:g} s")
             time.sleep(0.05)
@@ -94,6 +134,16 @@ class Server:
         return ServerError(f"llama-server {what}: {errors[0].strip() if errors else 'no log'}")
 
 
+def _rubbish(detail: str) -> ServerError:
+    return ServerError(f"the server's answer is not llama-server's: {detail}")
+
+
+def _excerpt(answer: bytes) -> str:
+    """Short, and without what a terminal would act on."""
+    text = redacted(answer[:4096].decode(errors="replace"))
+    return "".join(each if each.isprintable() else " " for each in text[:300]).strip() or "no text"
+
+
 @contextmanager
 def serve(
     args: Sequence[str],
@@ -107,51 +157,30 @@ def serve(
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     program = bin_dir / "llama-server" if bin_dir else program_path("llama-server", cards)
-    serving = variables_of(SERVING_FLAGS)
-    env = {name: value for name, value in environment(cards).items() if name not in serving}
-    env |= variables
+    env = environment(cards, without=is_for_serving) | dict(variables)
+    headers = _get_past_system_config(env)
     if not cards:
         # CUDA hands "out of memory" to the logging thread and aborts. Only the time that a
         # backtrace takes lets that thread write it.
         del env["GGML_NO_BACKTRACE"]
+    address = ("--host", "127.0.0.1", "--port", str(port))
     with (
-        tempfile.NamedTemporaryFile(suffix=".log") as log,
+        tempfile.TemporaryFile("a+b") as log,
         httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=timeout_s, trust_env=False
+            base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=timeout_s, trust_env=False
         ) as client,
-        subprocess.Popen(
-            [program, *args, "--host", "127.0.0.1", "--port", str(port)],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=env,
-        ) as process,
+        started([program, *args, *address], stdout=log, stderr=log, env=env) as process,
     ):
-        try:
-            server = Server(process, client, Path(log.name))
-            server.wait_until_ready(timeout_s)
-            yield server
-        finally:
-            _kill_with_children(process)
+        server = Server(process, client, log)
+        server.wait_until_ready(timeout_s)
+        yield server
 
 
-def _kill_with_children(process: subprocess.Popen[bytes]) -> None:
-    """A user's llama-server may be a script around the real one, which holds the card."""
-    children = []
-    with suppress(psutil.NoSuchProcess):
-        children = psutil.Process(process.pid).children(True) if process.poll() is None else []
-    process.kill()
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
-    deadline_s = time.monotonic() + 5
-    while any(map(_may_hold_a_card, children)) and time.monotonic() < deadline_s:
-        time.sleep(0.01)
-
-
-def _may_hold_a_card(process: psutil.Process) -> bool:
-    """An orphan that has ended may wait long to be reaped, above all in a container."""
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except psutil.NoSuchProcess:
-        return False
+def _get_past_system_config(env: dict[str, str]) -> dict[str, str]:
+    """Our flags replace its address, and keys add up, so ours joins any there. Return headers."""
+    harmless = ("--host", "--port", *_KEY_FLAGS)
+    config.refuse_system_keys(lambda k: sets_any(k, SERVING_FLAGS) and not sets_any(k, harmless))
+    if not any(sets_any(key, _KEY_FLAGS) for key, _ in config.settings_in(config.SYSTEM_FILE)):
+        return {}
+    env["LLAMA_API_KEY"] = secrets.token_hex(16)
+    return {"Authorization": f"Bearer {env['LLAMA_API_KEY']}"}

@@ -5,23 +5,34 @@ It reads one JSON call a line and answers one line: `+` and a result, or `-` and
 
 import json
 import os
+import queue
 import signal
-import sys
+import threading
 
 from fitcheck.engine import _core
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it quietly, inside C++ too
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a script's background job
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it quietly, inside C++ too
     answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # llama.cpp prints to stdout too
-    for line in sys.stdin.buffer:
-        function, arguments = json.loads(line)
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_calls, args=[calls], daemon=True).start()
+    while True:
+        function, arguments = json.loads(calls.get())
         try:
             answer = "+" + getattr(_core, function)(**arguments)
         except Exception as error:
             answer = "-" + json.dumps(str(error))
         print(answer, file=answers, flush=True)
+
+
+def _read_calls(calls: queue.SimpleQueue[bytes]) -> None:
+    """The input ends when the parent does, however it dies. So do we, even within a call."""
+    for line in os.fdopen(os.dup(0), "rb"):
+        calls.put(line)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -36,8 +36,10 @@ _PUBLISHED = {
 
 
 def cost(question: Question, rig: Rig, line: CommandLine, progress: Progress) -> Results:
-    with open_timed(rig, line, _DEFAULT_CONTEXT, roomy=True) as given:
-        campaign = Campaign.of(question, for_arms(given), progress)
+    with (
+        open_timed(rig, line, _DEFAULT_CONTEXT, roomy=True) as given,
+        Campaign.open(question, for_arms(given), progress) as campaign,
+    ):
         if not campaign.resume():
             progress("planning", 0, 1)
             results, layers = campaign.results, 4 if question.quick else 8

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from fitcheck.engine import Inspection
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.engine.flags import MODEL_FLAGS, SERVING_FLAGS
+from fitcheck.engine.flags import MODEL_FLAGS
+from fitcheck.engine.trial_flags import trial_line, with_config
 from fitcheck.errors import BadInputError
 from fitcheck.planning.placed import Loan, place
 from fitcheck.planning.placement import layer_map
@@ -21,13 +22,15 @@ _MIN_CONTEXT = 512  # the method leaves the last 256 tokens of a context empty
 
 
 def make_arm(name: str, request: Request, depths: Iterable[int] = ()) -> tuple[Arm, Inspection]:
+    if request.settings.projector:  # -hf or a URL brings one along, and the arm has neither
+        request = request.with_("--mmproj", request.settings.projector)
     placed = place(request)
     placement, loaded = placed.placement, placed.loaded
     loan = Loan.of(placed) if request.asks_to_lend else None
     line = (loan.placed if loan else placed).line
     arm = Arm(
         name=name,
-        args=line.without(*MODEL_FLAGS, *SERVING_FLAGS).words,
+        args=trial_line(line).without(*MODEL_FLAGS).words,
         context=_chat_context(request, loaded),
         free_mib=sum(card.free_mib for card in placement.devices),
         vram_mib=sum(card.total_mib for card in placement.devices),
@@ -64,6 +67,7 @@ def open_timed(
     rig: Rig, line: CommandLine, context: int = DEFAULT_CONTEXT, *, roomy: bool = False
 ) -> Iterator[Request]:
     """Where the rig has no card, simulate one that is too small for the model, unless `roomy`."""
+    line = with_config(line)
     with open_request(rig if rig.has_card else rig.with_card(TIB), line) as given:
         request = with_defaults(given, context)
         if not (rig.has_card or roomy):
@@ -84,8 +88,6 @@ def needed_bytes(request: Request) -> int:
 
 def trial_arm(name: str, request: Request) -> tuple[Arm, Inspection]:
     """The placement as fixed flags, since the build that runs it may be unpatched."""
-    if request.settings.projector:  # -hf brings one along, and the arm's -m does not
-        request = request.with_("--mmproj", request.settings.projector)
     arm, loaded = make_arm(name, request)
     if not loaded.cards:
         raise BadInputError("this command line uses no card, so there is nothing to place")
@@ -95,7 +97,8 @@ def trial_arm(name: str, request: Request) -> tuple[Arm, Inspection]:
 
 
 def command_for(request: Request, args: list[str]) -> list[str]:
-    """An arm's flags with the model, and with the address, keys and logs that a trial drops."""
-    serving = request.line.only(*SERVING_FLAGS).words
+    """An arm's flags with the model, and with the address, keys and all else that a trial drops."""
+    in_trials = {argument.flag for argument in trial_line(request.line).arguments}
+    serving = request.line.without(*in_trials, *MODEL_FLAGS, "--model-url", "--mmproj-url").words
     model = f"{request.name}.gguf" if request.is_builtin else request.settings.model
     return [request.rig.program("llama-server"), "-m", model, *request.rig.spelt([*args, *serving])]

@@ -2,26 +2,29 @@
 
 import datetime
 import logging
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import psutil
+from msgspec import structs
 
 from fitcheck.cache import cache_dir, digest
 from fitcheck.engine.builds import version
-from fitcheck.engine.flags import SERVING_FLAGS
 from fitcheck.engine.patching import series_digest
 from fitcheck.engine.programs import lib_dir
 from fitcheck.engine.results import HOST
+from fitcheck.engine.trial_flags import config_line, trial_arguments
 from fitcheck.errors import BadInputError
+from fitcheck.locks import claimed, scratch
 from fitcheck.models import builtin_spec
 from fitcheck.models.weights import generated
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
 from fitcheck.progress import Progress
+from fitcheck.timing.request_words import identity, saved_request
 from fitcheck.timing.results import Arm, Kind, Label, Machine, Method, Results, load, save
 from fitcheck.timing.timer import MIN_PASSES, Timer, turns
 from fitcheck.units import GIB, MIB
@@ -48,23 +51,26 @@ class Campaign:
     progress: Progress
 
     @classmethod
-    def of(cls, question: Question, request: Request, progress: Progress) -> Self:
-        """A campaign that has no arms yet."""
+    @contextmanager
+    def open(cls, question: Question, request: Request, progress: Progress) -> Iterator[Self]:
+        """A campaign that has no arms yet. Until the block ends, its file is no other run's."""
         path = question.out or default_path(question.kind, request.name)
-        return cls(request, _describe(question, request), path, progress)
+        with claimed(path):
+            yield cls(request, _describe(question, request), path, progress)
 
     def resume(self) -> bool:
-        """Go on from the file, if there is one. It must hold the same run."""
+        """Go on from the file, if there is one. It must hold the same run, but for its passes."""
         if not self.path.exists():
             return False
         saved = load(self.path)
-        for name in ("kind", "model", "request", "machine", "method", "tuning"):
-            its, ours = (getattr(each, name) for each in (saved, self.results))
-            if sorted(its) != sorted(ours) if name == "request" else its != ours:
-                raise BadInputError(
-                    f"{self.path} holds a run with another {name}; "
-                    "choose another --out, or delete it"
-                )
+        if differing := _first_difference(saved, self.results):
+            raise BadInputError(
+                f"{self.path} holds a run with another {differing}; "
+                "choose another --out, or delete it"
+            )
+        begun = (sample.pass_index + 1 for arm in saved.arms for sample in arm.samples)
+        passes = max([self.results.method.passes, *begun])
+        saved.method = structs.replace(saved.method, passes=passes)
         logging.getLogger(__name__).warning(
             "%s holds this run from %s, and its figures are kept. Delete it to measure afresh.",
             self.path,
@@ -76,9 +82,9 @@ class Campaign:
     def save(self) -> None:
         save(self.results, self.path)
 
-    def take_turns(self, rig: Rig | None = None) -> None:
-        """Time what is still missing, on the request's rig or on another."""
-        arms, passes = self.results.arms, self.results.method.passes
+    def take_turns(self, rig: Rig | None = None, arms: Sequence[Arm] = ()) -> None:
+        """Time what these arms or all still lack, on the request's rig or on another."""
+        arms, passes = arms or self.results.arms, self.results.method.passes
         if not any(turns(arms, passes)):
             return
         require_ram([arm for arm in arms if arm.depths])
@@ -94,11 +100,29 @@ class Campaign:
         self.save()
         model = weights_file(request, self.progress)
         save_and_report()
-        cache_dir().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_dir()) as states:
+        with scratch(cache_dir()) as states:
             # An idle card fills its cache faster than a disk could.
-            states_dir = Path(states) if request.rig.devices else None
+            states_dir = states if request.rig.devices else None
             Timer(request, model, self.results.method, states_dir).run(arms, save_and_report)
+
+
+def _first_difference(saved: Results, asked: Results) -> str | None:
+    # Version 0.1.0 ran under config.ini too, and neither recorded it nor spelt it out.
+    configured = list(trial_arguments(asked.config or []))
+
+    def compared(results: Results) -> dict[str, object]:
+        return {
+            "kind": results.kind,
+            "model": results.model,
+            "config.ini": asked.config if results.config is None else results.config,
+            "request": identity(results.request, configured),
+            "machine": results.machine,
+            "method": structs.replace(results.method, passes=0),
+            "tuning": results.tuning,
+        }
+
+    its, ours = compared(saved), compared(asked)
+    return next((name for name in its if its[name] != ours[name]), None)
 
 
 def for_arms(request: Request) -> Request:
@@ -155,17 +179,20 @@ def _describe(question: Question, request: Request) -> Results:
         model=request.name,
         weights="none" if is_planned else "generated" if request.is_builtin else "real",
         date=datetime.date.today().isoformat(),
-        request=[
-            *request.line.without("-m", *SERVING_FLAGS).words,
-            *([] if request.is_builtin else [f"header={digest(request.header, 12)}"]),
-            *(f"card={size // MIB}MiB" for size in sizes_bytes if size),
-            *(f"arm={arm}" for arm in question.arms),
-            *(f"size={size}" for size in question.sizes),
-            *(["quick"] if question.quick else []),
-        ],
+        request=saved_request(
+            [
+                *request.line.words,
+                *([] if request.is_builtin else [f"header={digest(request.header, 12)}"]),
+                *(f"card={size // MIB}MiB" for size in sizes_bytes if size),
+                *(f"arm={arm}" for arm in question.arms),
+                *(f"size={size}" for size in question.sizes),
+                *(["quick"] if question.quick else []),
+            ]
+        ),
         machine=machine_of(request),
         method=Method(question.passes, tokens, prefill_tokens=512),
         arms=[],
+        config=config_line().words,
     )
 
 

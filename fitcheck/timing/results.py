@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fitcheck.engine.programs import install_dir
 from fitcheck.errors import BadInputError
+from fitcheck.redaction import note_secrets, redacted
 from fitcheck.saved import current_format, read_saved, write_saved
+from fitcheck.timing.request_words import saved_flags, saved_request
 
 STOCK = "layers"  # the arm that others are compared with
 
@@ -115,6 +117,7 @@ class Results(Struct, kw_only=True):
     arms: list[Arm]
     levers: list[Lever] = []
     tuning: Tuning | None = None
+    config: list[str] | None = None  # what llama.cpp's config.ini set; None if not recorded
 
 
 def save(results: Results, path: Path) -> None:
@@ -133,4 +136,11 @@ def find_results(paths: Sequence[Path]) -> list[Path]:
 
 
 def load(path: Path) -> Results:
-    return read_saved(path, "results", Results)
+    """Version 0.1.0 saved every flag, so its files may hold secrets. They are dropped here."""
+    results = read_saved(path, "results", Results)
+    for words in (results.request, *(arm.args for arm in results.arms)):
+        note_secrets(words)
+    for arm in results.arms:
+        arm.args = saved_flags(arm.args)
+        arm.failure = arm.failure and redacted(arm.failure)
+    return structs.replace(results, request=saved_request(results.request))

@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.server import OutOfMemoryError, Server, ServerError, serve
+from fitcheck.engine.trial_flags import config_line
 from fitcheck.planning.request import Request
 from fitcheck.timing.results import Arm, Method, Sample
 
@@ -17,7 +20,30 @@ _SPARE_TOKENS = 16  # for drafts, and the server's own reserve at the end of the
 # Checkpoints and the prompt cache copy state to the host in the middle of a prefill.
 _SERVER_FLAGS = ("--ctx-checkpoints", "0", "--cache-ram", "0", "--no-warmup")
 # Only an arm with the flag lends. Unlike the flag, the variable does no harm to other builds.
-_VARIABLES = {"LLAMA_ARG_KV_LEND": "off"}
+# A trial has no token, and its files are in the cache, since they were planned.
+_VARIABLES = {"LLAMA_ARG_KV_LEND": "off", "LLAMA_ARG_OFFLINE": "1"}
+
+_Count = Annotated[int, Meta(ge=0, le=2**31)]
+_Ms = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class _Timings(Struct):
+    prompt_n: _Count
+    prompt_ms: _Ms
+    predicted_n: _Count
+    predicted_ms: _Ms
+    draft_n: _Count = 0
+    draft_n_accepted: _Count = 0
+
+
+class _Reply(Struct):
+    timings: _Timings
+    tokens: list[int] = []
+
+
+class _Event(Struct):
+    timings: _Timings | None = None
+    error: Any = None
 
 
 def full_depth(context: int, method: Method) -> int:
@@ -50,7 +76,7 @@ class Timer:
 
     def time(self, arm: Arm, pass_index: int) -> list[Sample]:
         """One pass over the arm's depths, on a server of its own."""
-        speculates = CommandLine.parse(arm.args).speculates
+        speculates = CommandLine.parse(arm.args).speculates or config_line().speculates
         states_dir = None if speculates else self.states_dir  # a saved slot lacks the draft's cache
         args = ["-m", str(self.model), *arm.args, *_SERVER_FLAGS]
         args += ["--slot-save-path", str(states_dir)] if states_dir else []
@@ -72,26 +98,29 @@ class Timer:
         chat.fill(depth - self.method.prefill_tokens)
         # The first token comes out of the prefill, so one more is asked for than is timed.
         timings = chat.extend(depth, generate=self.method.generated_tokens + 1)
-        accepted = timings.get("draft_n_accepted", 0)
-        rounds = timings["predicted_n"] - 1 - accepted
+        rounds = timings.predicted_n - 1 - timings.draft_n_accepted
         if rounds < 1:
             raise ServerError(f"llama-server generated nothing at depth {depth}")
+        round_ms = round(timings.predicted_ms / rounds, 3)
+        prefill_token_ms = timings.prompt_n and round(timings.prompt_ms / timings.prompt_n, 5)
+        if not (round_ms and prefill_token_ms):
+            raise ServerError(f"llama-server says that depth {depth} took no time")
         return Sample(
             pass_index=pass_index,
             depth=depth,
-            round_ms=round(timings["predicted_ms"] / rounds, 3),
-            prefill_token_ms=round(timings["prompt_ms"] / timings["prompt_n"], 5),
-            drafted=timings.get("draft_n", 0),
-            accepted=accepted,
+            round_ms=round_ms,
+            prefill_token_ms=prefill_token_ms,
+            drafted=timings.draft_n,
+            accepted=timings.draft_n_accepted,
         )
 
 
 def turns(arms: Sequence[Arm], passes: int) -> Iterator[tuple[int, Arm]]:
     """Every arm once a pass, in reverse on odd passes, so that drift falls on all alike."""
+    with_done = [(arm, {sample.pass_index for sample in arm.samples}) for arm in arms]
     for pass_index in range(passes):
-        for arm in reversed(arms) if pass_index % 2 else arms:
-            is_done = any(sample.pass_index == pass_index for sample in arm.samples)
-            if arm.depths and not (is_done or arm.failure):
+        for arm, done in reversed(with_done) if pass_index % 2 else with_done:
+            if arm.depths and not (pass_index in done or arm.failure):
                 yield pass_index, arm
 
 
@@ -104,7 +133,7 @@ class _Chat:
     speculates: bool
     tokens: list[int] = field(default_factory=list)
 
-    def extend(self, length: int, generate: int) -> Any:
+    def extend(self, length: int, generate: int) -> _Timings:
         """Grow the prompt to `length`, generate, and return the server's timings."""
         prompt = self.tokens + filler(len(self.tokens), length)
         request = {
@@ -118,19 +147,20 @@ class _Chat:
         }
         if self.speculates and generate:
             return self._timings_of_full_drafts(request, generate)
-        reply = self.server.post("/completion", request)
-        self.tokens = prompt + (reply["tokens"] if generate else [])
-        return reply["timings"]
+        reply: _Reply = self.server.post("/completion", request, _Reply)
+        self.tokens = prompt + (reply.tokens[:generate])
+        return reply.timings
 
-    def _timings_of_full_drafts(self, request: dict[str, Any], generate: int) -> Any:
+    def _timings_of_full_drafts(self, request: dict[str, Any], generate: int) -> _Timings:
         """The server shortens its drafts as the end nears, so ask for more than is timed."""
         request |= {"n_predict": generate + _DRAFT_RESERVE_TOKENS, "timings_per_token": True}
-        events = self.server.post_streamed("/completion", request)
+        events: list[_Event] = self.server.post_streamed("/completion", request, _Event)
         self.tokens = []
-        timings = [event["timings"] for event in events if "timings" in event]
+        timings = [event.timings for event in events if event.timings]
         if not timings:
-            raise ServerError(f"llama-server failed while generating: {events[-1:]}")
-        return next((t for t in timings if t["predicted_n"] >= generate), timings[-1])
+            cause = next((event.error for event in events if event.error), "no timings")
+            raise ServerError(f"llama-server failed while generating: {cause!r:.300}")
+        return next((t for t in timings if t.predicted_n >= generate), timings[-1])
 
     def fill(self, length: int) -> None:
         if length <= 0 or length < len(self.tokens):

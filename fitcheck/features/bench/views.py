@@ -15,6 +15,7 @@ from fitcheck.planning.placed import Loan, place
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
 from fitcheck.progress import Progress
+from fitcheck.redaction import note_secrets
 from fitcheck.timing.arms import make_arm, needed_bytes, open_timed
 from fitcheck.timing.campaign import Campaign, Question, for_arms, require_ram, weights_file
 from fitcheck.timing.results import STOCK, Arm, Method, RealMemory, Results
@@ -39,8 +40,10 @@ def bench(question: Question, rig: Rig, line: CommandLine, progress: Progress) -
     """Answer `question`, going on from whatever its file holds of the answer already."""
     if question.kind == "memory" and rig.bin_dir:
         raise BadInputError("--llama-bin does not apply: the view memory loads with our own build")
-    with open_timed(rig, line, roomy=question.kind == "map") as given:
-        campaign = Campaign.of(question, for_arms(given), progress)
+    with (
+        open_timed(rig, line, roomy=question.kind == "map") as given,
+        Campaign.open(question, for_arms(given), progress) as campaign,
+    ):
         if not campaign.resume():
             progress("planning", 0, 1)
             campaign.results.arms = _design(question, campaign.request, campaign.results.method)
@@ -154,6 +157,7 @@ def _arm(name: str, request: Request) -> Arm:
             flags = shlex.split(text)
         except ValueError as error:
             raise BadInputError(f"--arm {name}: {error}") from error
+        note_secrets(flags)
     else:
         raise BadInputError(f"--arm {name}: choose from {', '.join(ARM_NAMES)}, or NAME='FLAGS'")
     return make_arm(name, request.with_(*flags))[0]
@@ -165,7 +169,7 @@ def _check_memory(request: Request, model: Path, arm: Arm) -> None:
     with Engine([Card(round(arm.free_mib * MIB))]) as simulated:
         simulated_bytes = simulated.inspect(args).cards[0].total_bytes
         flags = simulated.fit(
-            request.line.with_("-m", str(model), "--fit-order", arm.name).words
+            request.line.with_("-m", str(model), "--fit-order", arm.name).for_engine
         ).flags
     request.engine.close()  # a new process, so that the driver's pools start empty
     try:

@@ -14,7 +14,7 @@ from fitcheck.planning.rig import Rig, Stated
 from fitcheck.progress import Progress
 from fitcheck.timing.arms import command_for, trial_arm
 from fitcheck.timing.campaign import Campaign, Question, label_of, machine_of
-from fitcheck.timing.results import Arm, Results, Sweep, Tuning
+from fitcheck.timing.results import Arm, Results, Setting, Sweep, Tuning
 from fitcheck.timing.summary import Spread, token_ms
 from fitcheck.timing.timer import full_depth, turns
 
@@ -37,9 +37,13 @@ def tune(
     question: Question, turn: Turn, request: Request, confirm_bin: str | None, progress: Progress
 ) -> tuple[Results, list[str] | None]:
     """The results, resumed from their file if it holds some, and the command if it is confirmed."""
-    campaign = Campaign.of(question, request, progress)
     second = _second_build(confirm_bin, request.rig) if confirm_bin else None
-    asked = campaign.results
+    with Campaign.open(question, request, progress) as campaign:
+        return _tune(campaign, turn, second)
+
+
+def _tune(campaign: Campaign, turn: Turn, second: Rig | None) -> tuple[Results, list[str] | None]:
+    request, asked = campaign.request, campaign.results
     full = full_depth(trial_arm("", request)[0].context, asked.method)
     prompt_tokens = min(turn.prompt_tokens, full)
     sweeps = Sweeps(request, min(max(turn.depth, prompt_tokens), full), prompt_tokens)
@@ -51,8 +55,9 @@ def tune(
     results, best = campaign.results, sweeps.first
     for sweep in SWEEPS:
         rig = second if second and sweep == "confirmation" else request.rig
+        _drop_if_outdated(results, sweep, best)
         if not arms_of(results, sweep):
-            progress(f"planning the {sweep} runs", 0, 1)
+            campaign.progress(f"planning the {sweep} runs", 0, 1)
             # One card may be CUDA0 to one build and Vulkan0 to the other.
             names = dict(zip(request.rig.card_names, rig.card_names, strict=False))
             for arm in sweeps.arms(sweep, best):
@@ -68,12 +73,20 @@ def tune(
     return results, command_for(replace(request, rig=rig), results.arms[-1].args)
 
 
+def _drop_if_outdated(results: Results, sweep: Sweep, best: Setting) -> None:
+    """Where more passes have changed a winner, the later sweeps start from the new one."""
+    if sweep != SWEEPS[0] and (arms := arms_of(results, sweep)):
+        base = arms[-1 if sweep == "confirmation" else 0]
+        if base.setting != structs.replace(best, sweep=sweep):
+            del results.arms[results.arms.index(arms[0]) :]
+
+
 def _finish(sweep: Sweep, campaign: Campaign, rig: Rig) -> None:
     """A crash is a result where other settings run; else a run could never get past it."""
     arms, passes = arms_of(campaign.results, sweep), campaign.results.method.passes
     while any(turns(arms, passes)):
         try:
-            campaign.take_turns(rig)
+            campaign.take_turns(rig, arms)
         except ServerError as error:
             if not any(arm.samples for arm in arms):
                 raise

@@ -1,0 +1,40 @@
+"""What was asked for, as results hold it: llama-server's flags, then facts such as size=2048."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from itertools import chain, takewhile
+
+from fitcheck.engine.trial_flags import trial_arguments
+
+_FACT = re.compile(r"(header|card|arm|size)=.*|quick", re.DOTALL)
+
+
+def saved_flags(words: Sequence[str]) -> list[str]:
+    return list(chain.from_iterable(trial_arguments(words)))
+
+
+def saved_request(words: Sequence[str]) -> list[str]:
+    """Without the flags that bear on no result, those of the user's own arms included."""
+    flags, facts = _parts(words)
+    return [*saved_flags(flags), *map(_saved_fact, facts)]
+
+
+def identity(words: Sequence[str], ignored: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Equal for requests that differ only in the order of their flags."""
+    flags, facts = _parts(words)
+    return sorted({*trial_arguments(flags), *((fact,) for fact in facts)} - set(ignored))
+
+
+def _parts(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    n_flags = len(words) - len(list(takewhile(_FACT.fullmatch, reversed(words))))
+    return words[:n_flags], words[n_flags:]
+
+
+def _saved_fact(fact: str) -> str:
+    if not (own_arm := re.fullmatch(r"(arm=[^=]*=)(.*)", fact, re.DOTALL)):
+        return fact
+    try:
+        return own_arm[1] + shlex.join(saved_flags(shlex.split(own_arm[2])))
+    except ValueError:  # the arm is refused when it is planned
+        return own_arm[1]
