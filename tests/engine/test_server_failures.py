@@ -13,8 +13,14 @@ FULL_CARD = [
     "ggml_vulkan: vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
     "0.01.2 E alloc: can't allocate 1024 Bytes of memory on device/GPU",
     "error: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
+    "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED",
+    "0.01.2 E CUDA error: the library was not initialized",
+    "Callback: Queue 0x7f3d Aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES: The runtime",
+    "level_zero backend failed with error: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
+    "radv/amdgpu: Not enough memory for command submission.",
 ]
 OTHER = [
+    "llama_model_load: error loading model: vk::Queue::submit: ErrorDeviceLost",
     "0.01.2 E CUDA error: an illegal memory access was encountered",
     "0.01.2 I srv load_model: loading model '/models/out of memory/a.gguf'",
     "failed to allocate 512.00 MiB of pinned memory: out of memory",
