@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 from fitcheck.engine.programs import environment
@@ -37,6 +38,7 @@ def version(bin_dir: Path) -> str:
     return match[1].strip() if match else "unknown"
 
 
+@cache
 def can_lend(bin_dir: Path) -> bool:
     return "--kv-lend" in _ask(bin_dir, "--help")
 

@@ -9,7 +9,7 @@ from typing import Self
 import psutil
 
 from fitcheck.engine import HOST, Card, Engine, parse_cards
-from fitcheck.engine.builds import find_bin_dir, list_cards
+from fitcheck.engine.builds import can_lend, find_bin_dir, list_cards
 from fitcheck.engine.cards import IDLE_CARD, kind_of, named
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.results import Device
@@ -134,6 +134,11 @@ class Rig:
     @property
     def is_idle(self) -> bool:
         return self.gpu == IDLE_CARD
+
+    @property
+    def can_lend(self) -> bool | None:
+        """Whether the user's build has --kv-lend. None where no build was named."""
+        return can_lend(self.bin_dir) if self.bin_dir else None
 
     def program(self, name: str) -> str:
         """What starts one of llama.cpp's programs."""
