@@ -41,6 +41,7 @@ static common_json devices() {
         rows.push_back({
             { "name", device_name(dev) }, { "description", ggml_backend_dev_description(dev) },
             { "free_bytes", free }, { "total_bytes", total },
+            { "is_integrated", ggml_backend_dev_type(dev) == GGML_BACKEND_DEVICE_TYPE_IGPU },
         });
     }
     return rows;

@@ -23,12 +23,16 @@ _OPTIONS = {
         'A card, such as "RTX 4070 Ti SUPER". Without --vram, it is simulated with its usual '
         "free memory.",
     ),
-    "llama_bin": ("DIR", "Your own build of llama.cpp, patched or not, and the cards it finds."),
+    "llama_bin": (
+        "DIR",
+        "Your own build of llama.cpp, patched or not: the cards it uses, and commands in its "
+        "flags.",
+    ),
     "cap": ("SIZE", "Occupy the real card until only this much is free."),
     "threads": ("N", "llama-server's -t."),
     "host_ram": ("SIZE", "How much RAM the machine has, such as 32GB. [default: this one's]"),
     "ram": ("TYPE", "Two channels of DDR5-5800, or eight of DDR4-3200x8."),
-    "pcie": ("LINK", "The card's link, such as 4.0x4."),
+    "pcie": ("LINK", "The card's link, such as 4.0x4. [default: its own, in a 4.0x16 slot]"),
     "gpu_bandwidth": ("GB/S", "The card's peak memory bandwidth."),
     "ram_bandwidth": ("GB/S", "The RAM's peak bandwidth."),
 }

@@ -1,4 +1,4 @@
-"""Simulated cards, and which kind a real one is."""
+"""Simulated cards, which kind a real one is, and which of them llama.cpp uses."""
 
 import re
 from collections.abc import Sequence
@@ -15,9 +15,21 @@ IDLE_CARD = "simulated card, idle"
 
 _INTEGRATED = re.compile(
     r"\b(U?HD|Iris)\b.*Graphics|(Intel|Arc|Radeon)(\((R|TM)\))? Graphics|Radeon.* Vega \d+ Graphics"
-    r"|Radeon(\(TM\))? (\d{3}M|\d{4}S)\b|Arc(\(TM\))? \d{3}[VT]\b|\b(GB10|Orin|Adreno|Mali)\b",
+    r"|Radeon(\(TM\))? (\d{3}M|\d{4}S)\b|Arc(\(TM\))? \d{3}[VT]\b|\b(GB10|Orin|Adreno|Mali)\b"
+    r"|Ryzen|Athlon|Core Processor|Custom [AG]PU"
+    r"|RADV (RAVEN|RENOIR|VANGOGH|REMBRANDT|RAPHAEL|PHOENIX|STRIX|KRACKAN)",
     re.IGNORECASE,
 )
+# A driver that is older than a card gives it a generic name, and then its chip's or its PCI ID.
+_DISCRETE = re.compile(
+    r"RADV (NAVI|POLARIS|VEGA[12]|SIENNA|NAVY|DIMGREY|BEIGE)|\((DG[12]|BMG|ATS)|Xe MAX"
+    r"|\[0x(56|e2)[0-9a-f]{2}\]",
+    re.IGNORECASE,
+)
+_AMD_TARGET = re.compile(r"\bgfx[0-9a-f]{3,4}", re.IGNORECASE)
+_AMD_APU = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115\d)", re.IGNORECASE)
+# What drivers add to a card's name: (R), (RADV NAVI31), the maker.
+_DRIVERS_WORDS = re.compile(r"\([^()]*\)|nvidia|amd|intel|graphics|\W", re.IGNORECASE)
 
 CardKind = Literal["discrete", "vulkan", "igpu", "metal", "rpc"]
 
@@ -87,9 +99,51 @@ def backend_setting(cards: Sequence[Card]) -> str:
 
 
 def kind_of(device: Device) -> CardKind:
-    """--list-devices does not print a device's type, so this goes by what it is called."""
+    """What its build says, or else what it is called."""
     if device.name.startswith(("MTL", "Metal")):
         return "metal"
     if device.name.startswith("RPC"):
         return "rpc"
-    return "igpu" if _INTEGRATED.search(device.description) else "discrete"
+    if device.is_integrated is not None:
+        return "igpu" if device.is_integrated else "discrete"
+    if target := _AMD_TARGET.search(device.description):
+        return "igpu" if is_amd_apu(target[0]) else "discrete"
+    is_igpu = _INTEGRATED.search(device.description) and not _DISCRETE.search(device.description)
+    return "igpu" if is_igpu else "discrete"
+
+
+def is_amd_apu(target: str) -> bool:
+    return bool(_AMD_APU.match(target))
+
+
+def backend_of(name: str) -> str:
+    """CUDA for CUDA1."""
+    return name.rstrip("0123456789")
+
+
+def picked(devices: Sequence[Device]) -> list[Device]:
+    """The devices that llama.cpp uses without -dev, by the rules of its src/llama.cpp.
+
+    It takes a card once, though two backends list it, and integrated GPUs only where there is no
+    other. It knows a card by its bus address, which we lack; we go by its name and its size.
+    """
+    remote = [device for device in devices if kind_of(device) == "rpc"]
+    igpus = [device for device in devices if kind_of(device) == "igpu"]
+    cards: list[Device] = []
+    seen_again: set[tuple[str, str]] = set()  # a card, and the other backend that lists it
+    for device in (each for each in devices if each not in (*remote, *igpus)):
+        backend = backend_of(device.name)
+        alike = (c for c in cards if backend_of(c.name) != backend and _may_be_one(c, device))
+        if twin := next((card for card in alike if (card.name, backend) not in seen_again), None):
+            seen_again.add((twin.name, backend))
+        else:
+            cards.append(device)
+    of_one_backend = [each for each in igpus if backend_of(each.name) == backend_of(igpus[0].name)]
+    return remote + (cards or of_one_backend)
+
+
+def _may_be_one(first: Device, second: Device) -> bool:
+    """One driver may call it only Radeon, and each counts its memory a little otherwise."""
+    names = [_DRIVERS_WORDS.sub("", each.description).lower() for each in (first, second)]
+    shorter, longer = sorted(names, key=len)
+    return shorter in longer and abs(first.total_bytes / second.total_bytes - 1) < 0.1

@@ -12,6 +12,7 @@ class Device(Struct, frozen=True):
     description: str
     free_bytes: int
     total_bytes: int
+    is_integrated: bool | None = None  # None where its build does not say
 
 
 class Option(Struct, frozen=True):

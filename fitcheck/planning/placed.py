@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Self
 
 from msgspec import structs
@@ -11,9 +12,11 @@ from fitcheck.engine import HOST, Inspection
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import LENDING_BACKENDS, WITH_LENDING
 from fitcheck.engine.results import Lending
+from fitcheck.planning.kernels import kernel_notes
 from fitcheck.planning.placement import Placement, summarise
 from fitcheck.planning.ram import missing_ram_bytes
 from fitcheck.planning.request import Request
+from fitcheck.planning.spelling import with_layers_counted_as_before
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Placed:
 
     @cached_property
     def placement(self) -> Placement:
-        return summarise(self.loaded, self.request.rig.spelt(self.line.words), self.test_loads)
+        return summarise(self.loaded, spelt_for(self.request, self.line), self.test_loads)
 
     @cached_property
     def stock(self) -> "Placed":
@@ -44,6 +47,14 @@ class Placed:
     @property
     def missing_ram_bytes(self) -> int:
         return missing_ram_bytes(self.request, self.loaded)
+
+
+def spelt_for(request: Request, line: CommandLine) -> list[str]:
+    """A placement that was planned for `request`, as its build takes and counts it."""
+    # The user's own -ngl was meant for their build.
+    if request.rig.counts_output_last and not request.settings.user_placed:
+        line = with_layers_counted_as_before(line, request.header.key("block_count"))
+    return request.rig.spelt(line.words)
 
 
 def place(request: Request, *, trace: bool = False) -> Placed:
@@ -81,6 +92,28 @@ class Loan:
 def command_notes(request: Request, placements: Iterable[Placement]) -> Iterator[str]:
     """What to change in the printed commands before running them."""
     yield from request.notes()
-    named = (CommandLine.parse(placement.args).only("-ot").last_card for placement in placements)
-    if any(card and card[0] == "SIM" for card in named):
+    placements = list(placements)
+    lines = [CommandLine.parse(placement.args) for placement in placements]
+    if any((card := line.only("-ot").last_card) and card[0] == "SIM" for line in lines):
         yield "In -ot, put your cards' names, such as CUDA1, for SIM1 and the like."
+    yield from dict.fromkeys(chain.from_iterable(map(kernel_notes, lines, placements)))
+    yield from _build_notes(request, placements)
+
+
+def _build_notes(request: Request, placements: list[Placement]) -> Iterator[str]:
+    """Where the user's build cannot do just what was planned."""
+    rig = request.rig
+    if left_out := dict.fromkeys(rig.leaves_out(request.line.words)):
+        yield f"Your build has no {', '.join(left_out)}, so the commands here do without."
+    if lacking := dict.fromkeys(flag for each in placements for flag in rig.lacks(each.args)):
+        yield f"Your build has no {', '.join(lacking)}: update llama.cpp for a command with that."
+    is_partial = any(layer.on_cpu == "all" for each in placements for layer in each.layers)
+    if is_partial and rig.counts_output_last:
+        yield (
+            "Your build puts the output layer on a card last, and today's first. "
+            + (
+                "Under your -ngl it holds one layer more than is shown, and not the output."
+                if request.settings.user_placed
+                else "So -ngl is one less here: the same layers, with the output on the CPU."
+            )
+        )

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Self
 
 import psutil
+from msgspec import structs
 
-from fitcheck.engine import HOST, Card, Engine, parse_cards
-from fitcheck.engine.builds import can_lend, find_bin_dir, list_cards
-from fitcheck.engine.cards import IDLE_CARD, kind_of, named
+from fitcheck.engine import HOST, Card, Engine, builds, parse_cards
+from fitcheck.engine.cards import IDLE_CARD, kind_of, named, picked
 from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.flags import PATCHED_FLAGS
 from fitcheck.engine.results import Device
 from fitcheck.errors import BadInputError
-from fitcheck.planning.gpus import Gpu, find_gpu, gpu_names
+from fitcheck.planning import spelling
+from fitcheck.planning.gpus import Gpu, find_gpu, gpu_names, other_sizes
 from fitcheck.units import MIB, parse_size_bytes
 
 
@@ -47,7 +49,8 @@ class Stated:
 class Rig:
     """Plans are made on `cards`, and servers run on `devices`. Either may do for both.
 
-    With both, the devices are those of the user's own build, and the cards stand in for them.
+    With both, the devices are those that the user's own build uses, and the cards stand in for
+    them. A build that finds no GPU has only cards.
     """
 
     cards: tuple[Card, ...] = ()  # simulated
@@ -56,6 +59,7 @@ class Rig:
     cap_bytes: int | None = None  # the free memory that the real card is cut down to
     ram_bytes: int = field(default_factory=lambda: psutil.virtual_memory().total)
     stated: Stated = field(default_factory=Stated)
+    listing: builds.Listing = field(default_factory=builds.Listing)  # of the user's own build
 
     @classmethod
     def of(cls, stated: Stated) -> Self:
@@ -70,15 +74,30 @@ class Rig:
         if rig.ram_bytes <= 0:
             raise BadInputError("--host-ram must be above zero")
         if stated.llama_bin is not None:
-            bin_dir = find_bin_dir(Path(stated.llama_bin))
-            if not (devices := tuple(list_cards(bin_dir))):
-                raise BadInputError(f"--llama-bin: the llama-server in {bin_dir} finds no GPU")
-            return replace(rig, cards=_like(devices, stated.vram), devices=devices, bin_dir=bin_dir)
+            return rig._with_build(builds.find_bin_dir(Path(stated.llama_bin)))
         if cards := stated.cards():
             return replace(rig, cards=tuple(cards))
         with Engine() as engine:
             devices = tuple(device for device in engine.devices() if device.name != HOST)
         return replace(rig, devices=devices, cap_bytes=_cap_bytes(stated.cap, devices))
+
+    def _with_build(self, bin_dir: Path) -> Self:
+        listing = builds.list_cards(bin_dir)
+        rig = replace(self, bin_dir=bin_dir, listing=listing)
+        if listing.is_guess:  # a kind that --vram states corrects the guess
+            rig = replace(rig, listing=_corrected(listing, self.stated.vram))
+        if listing.used:
+            return rig._using(rig.listing.used)
+        if not (cards := self.stated.cards()):
+            raise BadInputError(
+                f"--llama-bin: the llama-server in {bin_dir} finds no GPU; to plan with its "
+                "flags all the same, add --vram with a card's free memory"
+            )
+        return replace(rig, cards=tuple(cards))
+
+    def _using(self, devices: tuple[Device, ...]) -> Self:
+        cards = _stand_ins(self.listing, self.stated.vram)
+        return replace(self, cards=tuple(cards[each.name] for each in devices), devices=devices)
 
     @contextmanager
     def engine(self) -> Iterator[Engine]:
@@ -97,7 +116,19 @@ class Rig:
         return replace(self, cards=(Card(free_bytes),))
 
     def named_as_in(self, line: CommandLine) -> Self:
-        """Where a command says CUDA1, cards that have no names are CUDA0, CUDA1 and so on."""
+        """The rig as this command sees it, if its build can run the command.
+
+        Where it says CUDA1, cards that have no names are CUDA0, CUDA1 and so on. With -dev, it
+        may take a card that the build would leave unused.
+        """
+        if lacking := self.lacks(line.without(*PATCHED_FLAGS).words):
+            raise BadInputError(
+                f"the llama-server in {self.bin_dir} has no {' and no '.join(lacking)}, which "
+                "the plan would count on; drop that from the command, or update llama.cpp"
+            )
+        chosen = (line.value("-dev") or "").split(",")
+        if wanted := tuple(device for device in self.listing.unused if device.name in chosen):
+            return self._using(self.listing.used + wanted)
         if self.devices or not (self.cards and (last := line.last_card)):
             return self
         backend, number = last
@@ -124,40 +155,99 @@ class Rig:
     @property
     def serving_cards(self) -> list[Card]:
         """The simulated cards that servers run on: idle, so that only the host takes time."""
+        self._require_own_servers()
         return [] if self.devices else [replace(card, idle=True) for card in self.cards]
 
     @property
     def gpu(self) -> str:
         """What servers run on, for people."""
+        self._require_own_servers()
         return " + ".join(device.description for device in self.devices) or IDLE_CARD
 
     @property
     def is_idle(self) -> bool:
         return self.gpu == IDLE_CARD
 
+    def _require_own_servers(self) -> None:
+        """Plans for these builds hold. Timings of them would not be what they claim to be."""
+        if self.bin_dir and not self.devices:
+            raise BadInputError(
+                f"--llama-bin: the llama-server in {self.bin_dir} finds no GPU, so it would run "
+                "every placement on the CPU alone; without --llama-bin, fitcheck's own build "
+                "times the host's share on a simulated card"
+            )
+        if self.bin_dir and builds.is_windows(self.bin_dir):
+            raise BadInputError(
+                "--llama-bin: a Windows build can be planned for, but not timed from WSL; "
+                "build llama.cpp inside WSL to time it"
+            )
+
     @property
     def can_lend(self) -> bool | None:
         """Whether the user's build has --kv-lend. None where no build was named."""
-        return can_lend(self.bin_dir) if self.bin_dir else None
+        return builds.can_lend(self.bin_dir) if self.bin_dir else None
+
+    @property
+    def counts_output_last(self) -> bool:
+        return spelling.counts_output_last(self._help())
 
     def program(self, name: str) -> str:
         """What starts one of llama.cpp's programs."""
-        return str(self.bin_dir / name) if self.bin_dir else name
+        return str(builds.program_in(self.bin_dir, name)) if self.bin_dir else name
 
     def spelt(self, words: list[str], program: str = "llama-server") -> list[str]:
         """Today's flags, as this build of `program` takes them."""
-        return words
+        if self.bin_dir and builds.is_windows(self.bin_dir):
+            words = spelling.with_windows_paths(words)
+        return self._spelling(words, program).words
+
+    def lacks(self, words: list[str], program: str = "llama-server") -> list[str]:
+        """Those of the flags that this build neither has nor can do without."""
+        return self._spelling(words, program).lacking
+
+    def leaves_out(self, words: list[str], program: str = "llama-server") -> list[str]:
+        """Those that it lacks and can do without, which `spelt` drops."""
+        return self._spelling(words, program).left_out
+
+    def _spelling(self, words: list[str], program: str) -> spelling.Spelt:
+        if not (build := self._help(program)):
+            return spelling.Spelt(words)
+        if program == "llama-bench":
+            return spelling.for_bench(words, build)
+        return spelling.for_server(CommandLine.parse(words), build)
+
+    def _help(self, program: str = "llama-server") -> builds.Help:
+        return builds.help_of(self.bin_dir, program) if self.bin_dir else {}
 
     def notes(self) -> Iterator[str]:
         """What may make a plan far worse than the card can do, with no other sign."""
-        vram = self.stated.vram
+        if self.stated.gpu and self.stated.vram is None and not self.devices:
+            yield (
+                "--gpu plans with what such a card usually has free; "
+                "pass --vram with what yours has."
+            )
+            yield from dict.fromkeys(_notes_on_sizes(self.stated.gpu))
         if not self.bin_dir:
-            if self.stated.gpu and vram is None:
-                yield (
-                    "--gpu plans with what such a card usually has free; "
-                    "pass --vram with what yours has."
-                )
             return
+        if self.devices:
+            yield from self._notes_on_devices()
+        else:
+            yield (
+                "Your build lists no GPU, so the cards are simulated. The commands have its "
+                "flags; without a GPU it runs them on the CPU alone."
+            )
+        if not self._help():
+            yield "Your build's --help lists no flags, so the commands have today's."
+        if self.can_lend:
+            yield "Your build has --kv-lend, so it can lend."
+        else:
+            yield (
+                "Your build cannot lend, as it has no --kv-lend. For one that can, run "
+                "`fitcheck patch DIR` on a checkout of llama.cpp, and build that."
+            )
+
+    def _notes_on_devices(self) -> Iterator[str]:
+        vram = self.stated.vram
         yield (
             "The cards are those that your build lists. The buffers are those of fitcheck's "
             "llama.cpp on a card like CUDA's; `fitcheck headroom` tests yours."
@@ -169,7 +259,22 @@ class Rig:
                     f"{device.total_bytes // MIB:,} MiB are free. Stop the server that holds "
                     "the rest, or pass --vram with what is free without it."
                 )
-        if ":" not in (vram or "") and {card.kind for card in self.cards} == {"igpu"}:
+        if unused := [device for device in self.listing.unused if device not in self.devices]:
+            names = " and ".join(f"{device.name} ({device.description})" for device in unused)
+            who = "Going by the names, llama.cpp" if self.listing.is_guess else "Your build"
+            yield (
+                f"{who} leaves {names} unused, as it does an integrated GPU beside a card, and a "
+                "card that two backends list. -dev chooses otherwise."
+            )
+        igpus = [device.name for device in self.devices if kind_of(device) == "igpu"]
+        cards = [device.name for device in self.devices if device.name not in igpus]
+        if igpus and cards and self.devices == self.listing.used:
+            yield (
+                f"Your build also uses {igpus[0]}, which seems to be an integrated GPU and is "
+                f"slow. -dev {','.join(cards)} leaves it out."
+            )
+        is_by_name = any(device.is_integrated is None for device in self.devices)
+        if is_by_name and ":" not in (vram or "") and {c.kind for c in self.cards} == {"igpu"}:
             sizes = ",".join(f"{card.free_bytes // MIB}MiB:discrete" for card in self.cards)
             yield (
                 f"By its name, {self.devices[0].name} counts as an integrated GPU. "
@@ -178,24 +283,53 @@ class Rig:
 
     @property
     def _all_cards(self) -> list[Card]:
-        return named(self.cards or _like(self.devices))
+        return named(self.cards or [_like(device) for device in self.devices])
 
 
-def _like(devices: tuple[Device, ...], vram: str | None = None) -> tuple[Card, ...]:
-    """Simulated cards that stand in for real ones, with the sizes and kinds that `vram` gives."""
-    cards = [
-        Card(max(1, d.free_bytes), kind=kind_of(d), name=d.name, description=d.description)
-        for d in devices
-    ]
-    if vram is None:
-        return tuple(cards)
-    if len(stated := parse_cards(vram)) != len(cards):
-        names = ", ".join(card.name for card in cards)
-        raise BadInputError(f"--vram: give one size for each card of --llama-bin: {names}")
-    return tuple(
-        replace(card, free_bytes=its.free_bytes, kind=its.kind if ":" in entry else card.kind)
-        for card, its, entry in zip(cards, stated, vram.split(","), strict=True)
+def _like(device: Device) -> Card:
+    free_bytes = max(1, device.free_bytes)
+    return Card(free_bytes, kind=kind_of(device), name=device.name, description=device.description)
+
+
+def _stand_ins(listing: builds.Listing, vram: str | None) -> dict[str, Card]:
+    """A simulated card by the name of each real one, with the size and kind that `vram` gives."""
+    cards = {device.name: _like(device) for device in listing.listed}
+    if any(cards[device.name].kind == "discrete" for device in listing.used):
+        # An older build uses an integrated GPU beside a card, and ours would pass over it.
+        igpus = (cards[each.name] for each in listing.used if kind_of(each) == "igpu")
+        cards |= {card.name: replace(card, kind="discrete") for card in igpus}
+    if vram is not None:
+        sizes = parse_cards(vram)
+        sized = listing.listed if len(sizes) == len(listing.listed) else listing.used
+        if len(sizes) != len(sized):
+            names = ", ".join(device.name for device in listing.used)
+            raise BadInputError(f"--vram: give one size for each card of --llama-bin: {names}")
+        for device, its, entry in zip(sized, sizes, vram.split(","), strict=True):
+            card = cards[device.name]
+            kind = its.kind if ":" in entry else card.kind
+            cards[device.name] = replace(card, free_bytes=its.free_bytes, kind=kind)
+    return cards
+
+
+def _corrected(listing: builds.Listing, vram: str | None) -> builds.Listing:
+    entries = (vram or "").split(",")
+    if vram is None or len(entries) != len(listing.listed):
+        return listing
+    listed = tuple(
+        structs.replace(device, is_integrated=its.kind == "igpu") if ":" in entry else device
+        for device, its, entry in zip(listing.listed, parse_cards(vram), entries, strict=True)
     )
+    return replace(listing, listed=listed, used=tuple(picked(listed)))
+
+
+def _notes_on_sizes(typed: str) -> Iterator[str]:
+    for name in gpu_names(typed):
+        if others := other_sizes(name):
+            gpu = find_gpu(name)
+            yield (
+                f"--gpu took the {gpu.name} with {gpu.memory_gib} GB. "
+                f'For the one with {others[0].memory_gib} GB, write "{others[0].name}".'
+            )
 
 
 def _cap_bytes(cap: str | None, devices: tuple[Device, ...]) -> int | None:

@@ -2,15 +2,17 @@
 
 from msgspec import structs
 
-from fitcheck.engine.cards import kind_of
+from fitcheck.engine.cards import picked
 from fitcheck.engine.flags import MAX_THREADS
 from fitcheck.errors import BadInputError
-from fitcheck.planning.gpus import Gpu, gpu_names, gpu_of_bandwidth, match_gpu
+from fitcheck.planning.gpus import Gpu, gpu_names, gpu_of_bandwidth, match_device, match_gpu
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.speed.hardware import RATES_OF, Hardware, Part, known_hardware
 from fitcheck.speed.parts import parse_bandwidth_gb_s, parse_pcie_gb_s, parse_ram_gb_s
 from fitcheck.speed.profile import load_profile, profile_path
+
+_TYPICAL_PCIE_GENERATION = "4.0"
 
 
 def hardware_for(request: Request) -> Hardware:
@@ -31,18 +33,32 @@ def hardware_for(request: Request) -> Hardware:
     if measured and ram_gb_s is None:  # stated RAM describes another machine
         ram_gb_s, threads = measured.ram_gb_s, threads or measured.threads
         from_profile = ["ram", "threads"]
-        if "gpu" in measured.calibration and gpus in ((), measured.gpus):
+        if "gpu" in measured.calibration and _unlinked(gpus) in ([], _unlinked(measured.gpus)):
             gpus = measured.gpus
             from_profile += ["gpu"] if pcie_gb_s else ["gpu", "pcie"]
             pcie_gb_s = pcie_gb_s or measured.pcie_gb_s
     threads = threads or (request.settings.threads if rig.devices else None)
 
     hardware = known_hardware(gpus, ram_gb_s, threads, pcie_gb_s)
+    if pcie_gb_s is None and (links := [gpu.pcie for gpu in gpus if gpu.pcie]):
+        # The slot is still unknown, so the link stays among the assumed parts.
+        hardware = structs.replace(hardware, pcie_gb_s=min(map(_in_typical_slot_gb_s, links)))
     if not gpus and {card.kind for card in rig.cards} == {"igpu"}:
         hardware = structs.replace(hardware, gpus=(gpu_of_bandwidth(hardware.ram_gb_s),))
     rates = [rate for part in from_profile for rate in RATES_OF[part]]
     factors = measured.calibration if measured else {}
     return hardware.calibrated({rate: factors[rate] for rate in rates if rate in factors})
+
+
+def _in_typical_slot_gb_s(link: str) -> float:
+    """A card keeps its number of lanes in a slot of an older generation."""
+    lanes = link.partition("x")[2]
+    return min(parse_pcie_gb_s(link), parse_pcie_gb_s(f"{_TYPICAL_PCIE_GENERATION}x{lanes}"))
+
+
+def _unlinked(gpus: tuple[Gpu, ...]) -> list[Gpu]:
+    """An older profile has its cards without their links."""
+    return [structs.replace(gpu, pcie="") for gpu in gpus]
 
 
 def _stated_gpus(stated: Stated) -> tuple[Gpu, ...]:
@@ -54,7 +70,6 @@ def _stated_gpus(stated: Stated) -> tuple[Gpu, ...]:
 
 
 def _real_gpus(rig: Rig) -> tuple[Gpu, ...]:
-    # llama.cpp uses an integrated GPU only where there is no other.
-    cards = [card for card in rig.devices if kind_of(card) != "igpu"] or list(rig.devices)
-    known = tuple(filter(None, (match_gpu(card.description) for card in cards)))
+    cards = rig.devices if rig.bin_dir else picked(rig.devices)
+    known = tuple(filter(None, (match_device(c.description, c.total_bytes) for c in cards)))
     return known if len(known) == len(cards) else ()

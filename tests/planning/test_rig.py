@@ -87,8 +87,9 @@ def test_a_card_that_is_named_like_an_igpu_can_be_put_right(cli, build):
     folder = build(listing("ROCm0: AMD Radeon Graphics (3072 MiB, 3000 MiB free)"))
     words = (cut_model("llama-3.1-8b-q4_k_m", 12), "-c", "16k", "--llama-bin", folder)
     guessed = planned(cli, *words)
-    *others, guess, no_lending = guessed["notes"]
-    assert guess.endswith("add --vram 3000MiB:discrete.")
+    *others, no_lending = guessed["notes"]
+    (guess,) = (note for note in others if note.endswith("add --vram 3000MiB:discrete."))
+    others.remove(guess)
     assert no_lending.startswith("No lending") and "use --fit-order ffn" in no_lending
     stated = planned(cli, *words, "--vram", "3000MiB:discrete")
     assert stated["cpu_kv_mib"] == 0 < guessed["cpu_kv_mib"]
@@ -116,6 +117,14 @@ def test_a_build_without_cards(cli, build, script, cause):
         ("Vulkan0", "Intel(R) Arc(TM) A770 Graphics (DG2)", "discrete"),
         ("Vulkan0", "AMD Radeon RX 7600M XT (RADV NAVI33)", "discrete"),
         ("CUDA0", "NVIDIA GeForce RTX 4060 Laptop GPU", "discrete"),
+        ("Vulkan1", "AMD Ryzen 9 7950X 16-Core Processor (RADV RAPHAEL_MENDOCINO)", "igpu"),
+        ("ROCm1", "AMD Ryzen 7 9800X3D 8-Core Processor", "igpu"),
+        ("Vulkan0", "AMD Radeon Graphics (RADV RENOIR)", "igpu"),
+        ("Vulkan0", "AMD Radeon Graphics (RADV GFX1201)", "discrete"),
+        ("Vulkan0", "AMD Radeon Graphics (RADV NAVI31)", "discrete"),
+        ("Vulkan0", "Intel(R) Graphics (BMG G21)", "discrete"),
+        ("SYCL0", "Intel(R) Graphics [0xe20b]", "discrete"),
+        ("Vulkan0", "Intel(R) Graphics (ARL)", "igpu"),
     ],
 )
 def test_kinds_by_name(name, description, kind):

@@ -141,3 +141,24 @@ def test_a_damaged_profile_is_named_with_the_remedy(tmp_path, damage):
 def hardware_of(engine):
     model = ["tinyllama-1.1b-q4_k_m"]
     return lambda **stated: hardware_for(read_request(engine, model, vram="9GB", **stated))
+
+
+@pytest.mark.parametrize(
+    ("stated", "gb_s"),
+    [
+        ({"gpu": "RTX 4060 Ti"}, 15.75),
+        ({"gpu": "RTX 5060 Ti"}, 15.75),
+        ({"gpu": "RTX 5090"}, 31.5),
+        ({"gpu": "RTX 3090,RX 6400"}, 7.88),
+        ({"gpu": "RTX 5060 Ti", "pcie": "5.0x8"}, 31.5),
+    ],
+)
+def test_a_card_has_its_own_link_in_a_typical_slot(hardware_of, stated, gb_s):
+    hardware = hardware_of(**stated)
+    assert hardware.pcie_gb_s == pytest.approx(gb_s, abs=0.02)
+    assert ("pcie" in hardware.assumed) == ("pcie" not in stated)
+
+
+def test_every_link_in_the_table_is_one():
+    links = {gpu.pcie for gpu in known_gpus()} - {""}
+    assert links and all(map(parse_pcie_gb_s, links))
