@@ -14,7 +14,7 @@ _BYTES_PER_UNIT = {"b": 1} | {
     for prefix, size_bytes in {"k": KIB, "m": MIB, "g": GIB, "t": TIB}.items()
     for suffix in ("", "b", "ib")
 }
-_QUANTITY = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+))\s*([a-z]*)\s*")
+_QUANTITY = re.compile(r"\s*+([-+]?(?:\d++\.?\d*+|\.\d++))\s*+([a-z]*+)\s*+")
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+")  # as our own tables print counts
 
 

@@ -1,26 +1,52 @@
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
 from fitcheck.cli.machine import with_machine
-from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Depth, Json, Quant, Words, parse_depth
-from fitcheck.engine.command_line import CommandLine
-from fitcheck.errors import BadInputError
-from fitcheck.features.plan.forecast import PredictedPlan, forecast
-from fitcheck.planning.pasted import read_pasted
+from fitcheck.cli.options import (
+    EXIT_BAD_INPUT,
+    EXIT_NO,
+    LLAMA_FLAGS,
+    Depth,
+    Json,
+    Quant,
+    Words,
+    parse_depth,
+    print_json,
+)
+from fitcheck.errors import BadInputError, FitcheckError
+from fitcheck.features.plan.forecast import forecast
+from fitcheck.planning.launchers import Launch, chosen, read_launcher, routed
+from fitcheck.planning.launchers.words import launch_in
+from fitcheck.planning.pasted import read_launch
 from fitcheck.planning.request import open_request
 from fitcheck.planning.rig import Rig, Stated
-from fitcheck.report.console import ToCommand, console
-from fitcheck.report.exports import EXPORTS, Export, Source
+from fitcheck.report.console import console
+from fitcheck.report.exports import EXPORTS, Source
+from fitcheck.report.launched import Launched, LaunchedModels, summary_table
 from fitcheck.report.plan import print_diagnosis, print_notes, print_plan
 
 PARSING = LLAMA_FLAGS
 
 To = Annotated[
     str | None,
-    typer.Option(metavar="|".join(EXPORTS), help="Print just that command or router preset."),
+    typer.Option(metavar="FORMAT", help=f"Print just the plan, for {', '.join(EXPORTS)}."),
+]
+From = Annotated[
+    Path | None,
+    typer.Option(
+        "--from",
+        metavar="FILE",
+        help="A preset, llama-swap config, compose file, script or .kcpps. Plans each model in "
+        "it, or the one that MODEL names. Flags given here replace the file's.",
+    ),
 ]
 
 
@@ -30,6 +56,7 @@ def command(
     words: Words = None,
     depth: Depth = None,
     quant: Quant = None,
+    launcher: From = None,
     to: To = None,
     as_json: Json = False,
 ) -> None:
@@ -45,33 +72,112 @@ def command(
       fitcheck plan qwen3-32b-q4_k_m --gpu "RTX 3090" --ram DDR4-3200 -c 32k --depth 2k
       fitcheck plan --llama-bin ~/llama.cpp/build/bin llama-server -m model.gguf -ngl 99
       fitcheck plan model.gguf --vram 15500MiB -c 60k --to preset >> models.ini
+      fitcheck plan --from config.yaml qwen --vram 15500MiB --to llama-swap
     """
     if to is not None and (to := to.strip().lower()) not in EXPORTS:
         raise BadInputError(f"--to: {to!r} is none of {', '.join(EXPORTS)}")
     if to and as_json:
         raise BadInputError("--to and --json each choose the output; pass one of them")
-    pasted = read_pasted(words or [])
-    with open_request(Rig.of(stated), pasted.line, quant) as request:
-        plan = forecast(request, parse_depth(depth))
-    plan = msgspec.structs.replace(plan, notes=pasted.notes + plan.notes)
-
-    program = request.rig.program if request.rig.bin_dir else pasted.program
-    server = partial(pasted.command, request.rig)
-    if to:
-        line = CommandLine.parse(plan.args)
-        export = EXPORTS[to](Source(plan, line, request.settings.model, program))
-        _print_export(export, plan, server)
-    elif as_json:
-        print(plan.to_json())
+    launches, replacing, notes = _launches(launcher, words or [])
+    planner = _Planner(stated, quant, parse_depth(depth), replacing)
+    if len(launches) > 1:
+        models = _plan_each(planner, launches, notes, to, as_json)
+        if any(model.error for model in models):
+            raise typer.Exit(EXIT_BAD_INPUT)
+        fits = all(model.plan and model.plan.fits for model in models)
     else:
-        print_plan(plan, console(), server)
-    if not plan.fits:
+        source = planner.plan(launches[0], notes)
+        if as_json:
+            print(source.plan.to_json())
+        else:
+            _print(source, to, is_first=True)
+        fits = source.plan.fits
+    if not fits:
         raise typer.Exit(EXIT_NO)
 
 
-def _print_export(export: Export, plan: PredictedPlan, server: ToCommand) -> None:
-    """Only the export goes to stdout, so that a shell or a file can take it."""
+def _launches(path: Path | None, words: list[str]) -> tuple[list[Launch], list[str], list[str]]:
+    """What to plan, the flags that replace its own, and notes."""
+    if path is None:
+        return routed(launch_in(words, os.environ), os.environ), [], []
+    launches, notes = read_launcher(path, os.environ)
+    if words and not words[0].startswith("-"):
+        return [chosen(launches, words[0])], words[1:], []
+    return launches, words, notes
+
+
+@dataclass
+class _Planner:
+    stated: Stated
+    quant: str | None
+    depth: int | None
+    replacing: Sequence[str]
+    _rigs: dict[tuple[tuple[str, str], ...], Rig] = field(default_factory=dict)
+
+    def rig(self) -> Rig:
+        """Each model may have its own CUDA_VISIBLE_DEVICES."""
+        visible = tuple(each for each in os.environ.items() if each[0].endswith("_VISIBLE_DEVICES"))
+        if visible not in self._rigs:
+            self._rigs[visible] = Rig.of(self.stated)
+        return self._rigs[visible]
+
+    def plan(self, launch: Launch, notes: Sequence[str] = ()) -> Source:
+        with _environment_kept():
+            pasted = read_launch(launch, os.environ, self.replacing)
+            with open_request(self.rig(), pasted.line, self.quant) as request:
+                plan = forecast(request, self.depth)
+        plan = msgspec.structs.replace(plan, notes=[*notes, *pasted.notes, *plan.notes])
+        return Source(plan, request.settings.model, pasted, request.rig)
+
+
+@contextmanager
+def _environment_kept() -> Iterator[None]:
+    """One model's variables must not reach the next."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _plan_each(
+    planner: _Planner, launches: list[Launch], notes: list[str], to: str | None, as_json: bool
+) -> list[Launched]:
+    """A model that cannot be planned stops no other."""
+    planner.rig()  # a mistake in the machine's options is said once
+    out, errors = console(stderr=bool(to)), console(stderr=True)
+    models: list[Launched] = []
+    for launch in launches:
+        try:
+            source = planner.plan(launch)
+            if not as_json:
+                out.print(f"[{launch.name}]", style="bold", soft_wrap=True)
+                _print(source, to, is_first=not any(model.plan for model in models))
+                out.print()
+            models.append(Launched(launch.name, source.plan))
+        except FitcheckError as error:
+            message = " ".join(str(error).splitlines())
+            errors.print(f"fitcheck: {launch.name}: {message}", soft_wrap=True)
+            models.append(Launched(launch.name, None, message))
+    if as_json:
+        print_json(LaunchedModels(models=models, notes=notes))
+    else:
+        out.print(summary_table(models))
+        print_notes(notes, out)
+    return models
+
+
+def _print(source: Source, to: str | None, is_first: bool) -> None:
+    """Of an export, only the text goes to stdout, so that a shell or a file can take it."""
+    server = partial(source.pasted.command, source.rig)
+    if not to:
+        print_plan(source.plan, console(), server)
+        return
+    export = EXPORTS[to](source)
+    if export.heading and is_first:
+        print(export.heading)
     print(export.text, flush=True)
     errors = console(stderr=True)
-    print_notes([*export.notes, *plan.notes], errors)
-    print_diagnosis(plan.diagnosis, errors, server)
+    print_notes([*export.notes, *source.plan.notes], errors)
+    print_diagnosis(source.plan.diagnosis, errors, server)

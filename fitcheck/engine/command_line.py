@@ -2,19 +2,27 @@
 
 import difflib
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Self
 
 from fitcheck.engine.flags import (
     BACKENDS,
     DEVICE_FLAGS,
+    INERT_FLAGS,
+    MODEL_FLAGS,
     OFF,
     PRINTING_FLAGS,
     RETIRED_LOAD_MODES,
+    RETIRED_OPTIONS,
+    RETIRED_SWITCHES,
+    SECRET_FLAGS,
     SPECULATION_FLAGS,
+    TEXT_FLAGS,
     server_options,
 )
 from fitcheck.engine.results import Option
@@ -22,6 +30,9 @@ from fitcheck.errors import BadInputError
 from fitcheck.units import MIB, is_size_unit, parse_count, parse_size_bytes
 
 _CARD_NAME = re.compile(rf"(?<![^=,])({'|'.join(BACKENDS)}|SIM)(\d\d?)(?=,|$)")
+_UNFILLED = re.compile(r"[$%`(]")  # of a variable or a command, such as $(nproc)
+_MAX_PATTERN_DEPTH = 64
+_LONG_SPELLINGS = {"-dio": "--direct-io", "-ndio": "--no-direct-io"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Argument:
     values: tuple[str, ...]
 
     def is_any(self, flags: Iterable[str]) -> bool:
-        return any(flag in self.option.flags for flag in flags)
+        return not set(self.option.flags).isdisjoint(flags)
 
 
 @dataclass(frozen=True)
@@ -45,18 +56,34 @@ class CommandLine:
     def parse(cls, words: Sequence[str]) -> Self:
         """A word that belongs to no flag is the model. Suffixes such as 64k are spelt out."""
         # Lines pasted from a script keep their continuations.
-        pending, notes = _updated([word for word in words if word.strip() != "\\"])
+        pending = deque(word for word in words if word.strip() != "\\")
         if pending and PurePath(pending[0]).name in ("llama-server", "llama-server.exe"):
-            pending.pop(0)
-        arguments = []
+            pending.popleft()
+        arguments: list[Argument] = []
+        retired: list[str] = []
+        strays: dict[str, str] = {}  # each with how a message may name it
+        notes = []
         while pending:
-            if not pending[0].startswith("-"):
-                pending.insert(0, "-m")
+            word = pending[0]
+            if word in RETIRED_SWITCHES:
+                retired.append(pending.popleft())
+                continue
+            if word in RETIRED_OPTIONS and len(pending) > 1 and not _is_flag(pending[1]):
+                notes.append(_retirement(f"{pending.popleft()} {pending.popleft()}", []))
+                continue
+            if word in ("-fa", "--flash-attn") and (len(pending) == 1 or _is_flag(pending[1])):
+                pending.insert(1, "on")
+                notes.append(_retirement(f"a bare {word}", [word, "on"]))
+            if not word.startswith("-"):
+                strays[word] = _stray(word, arguments[-1:])
+                pending.appendleft("-m")
             arguments.append(_take_argument(server_options(), pending))
-        models = [argument.values[0] for argument in arguments if argument.is_any(["-m"])]
-        if len(set(models)) > 1:
-            raise BadInputError(f"{models[1]!r} belongs to no flag, or is a second model")
-        return cls(tuple(arguments), tuple(notes))
+        if retired:
+            mode = _load_mode(retired)
+            notes.append(_retirement(" ".join(retired), mode))
+            arguments += [_take_argument(server_options(), deque(mode))] if mode else []
+        _check_one_model(arguments, strays)
+        return cls(tuple(arguments), tuple(dict.fromkeys(notes)))
 
     @property
     def words(self) -> list[str]:
@@ -64,8 +91,9 @@ class CommandLine:
 
     @property
     def for_engine(self) -> list[str]:
-        """The words for a test load. The parser would empty a log file on reading its flag."""
-        return self.without("--log-file").words
+        """The words for a test load, without those that could only stop it or touch a file."""
+        has_threads = not _UNFILLED.search(self.value("-t") or "")
+        return self.without(*INERT_FLAGS, *(() if has_threads else ["-t"])).words
 
     def has(self, *flags: str) -> bool:
         return any(argument.is_any(flags) for argument in self.arguments)
@@ -121,29 +149,55 @@ class CommandLine:
         return replace(self, arguments=tuple(ordered))
 
 
-def _updated(words: list[str]) -> tuple[list[str], list[str]]:
-    """Today's spelling of flags that llama.cpp now refuses, and a note on each."""
-    changes = {}
-    if found := [retired for retired in RETIRED_LOAD_MODES if set(retired) <= set(words)]:
-        mode = ["--load-mode", RETIRED_LOAD_MODES[found[-1]]]
-        words = [*(word for word in words if (word,) not in found), *mode]
-        changes[" ".join(found[-1])] = " ".join(mode)
-    updated = []
-    for word, following in pairwise([*words, "--"]):
-        updated.append(word)
-        if word in ("-fa", "--flash-attn") and re.match(r"-\D", following):
-            updated.append("on")
-            changes[f"a bare {word}"] = f"{word} on"
-    return updated, [
-        f"llama.cpp no longer takes {old}, so the commands here say {new}."
-        for old, new in changes.items()
-    ]
+def _retirement(old: str, new: list[str]) -> str:
+    result = f"say {' '.join(new)}" if new else "leave it out"
+    return f"llama.cpp no longer takes {old}, so the commands here {result}."
 
 
-def _take_argument(options: dict[str, Option], pending: list[str]) -> Argument:
-    flag, equals, attached = pending.pop(0).partition("=")
+def _load_mode(switches: list[str]) -> list[str]:
+    """Today's spelling of the switches that --load-mode replaced. Of opposites, the last counts."""
+    given: set[str] = set()
+    for switch in switches:
+        given = given - {RETIRED_SWITCHES[switch]} | {_LONG_SPELLINGS.get(switch, switch)}
+    modes = [mode for retired, mode in RETIRED_LOAD_MODES.items() if set(retired) <= given]
+    return ["--load-mode", modes[-1]] if modes else []
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"-\D", word))
+
+
+def _stray(word: str, before: list[Argument]) -> str:
+    """It may be a secret: a second key, half of one, or a variable in the wrong place."""
+    if word.startswith(("\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}")):
+        raise BadInputError(f"{_shown(word)} starts with a typographic dash; type - or -- for it")
+    if before and before[0].is_any(SECRET_FLAGS):
+        return f"the word after the value of {before[0].flag}"
+    return repr(_shown(word))
+
+
+def _shown(word: str) -> str:
+    return re.sub(r"(?s)([=\s]).+", r"\1...", word)[:200]
+
+
+def _check_one_model(arguments: list[Argument], strays: Mapping[str, str]) -> None:
+    models = list(dict.fromkeys(a.values[0] for a in arguments if a.is_any(["-m"])))
+    has_repo = any(a.is_any(MODEL_FLAGS[1:]) for a in arguments)
+    extra = [m for m in models if m in strays and not m.endswith(".gguf")] if has_repo else []
+    if len(models) > 1:
+        extra = [model for model in models if model in strays][-1:] or models[1:]
+    if extra:
+        shown = strays.get(extra[0]) or repr(_shown(extra[0]))
+        raise BadInputError(f"{shown} belongs to no flag, or is a second model")
+
+
+def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
+    flag, equals, attached = pending.popleft().partition("=")
+    if re.search(r"\s", flag):
+        raise BadInputError(f"{_shown(flag)}: a flag and its value must be two words")
     flag = flag.replace("_", "-") if flag.startswith("--") else flag
     if flag not in options:
+        flag = next((f"{each}..." for each in SECRET_FLAGS if flag.startswith(each)), flag[:200])
         nearest = difflib.get_close_matches(flag, options, n=1, cutoff=0.8)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         raise BadInputError(f"{flag}: neither fitcheck nor llama-server has this flag{hint}")
@@ -153,12 +207,18 @@ def _take_argument(options: dict[str, Option], pending: list[str]) -> Argument:
     if equals and not option.n_values:
         raise BadInputError(f"{flag} takes no value")
     if equals:
-        pending.insert(0, attached)
+        pending.appendleft(attached)
     if len(pending) < option.n_values:
         raise BadInputError(f"{flag} needs a value")
-    values = [pending.pop(0) for _ in range(option.n_values)]
+    values = [pending.popleft() for _ in range(option.n_values)]
+    following = "".join(values[:1]).partition("=")[0]
+    if following in options and set(option.flags).isdisjoint(TEXT_FLAGS):
+        raise BadInputError(
+            f"{flag} needs a value before {following}; if your shell filled in an empty variable, "
+            "put the whole command in single quotes"
+        )
     if "-fitt" in option.flags and pending and is_size_unit(pending[0]):
-        values[0] += pending.pop(0)
+        values[0] += pending.popleft()
     if "-ot" in option.flags:
         _check_overrides(values[0])
     return Argument(option, flag, tuple(_spell_out(option, flag, value) for value in values))
@@ -167,8 +227,13 @@ def _take_argument(options: dict[str, Option], pending: list[str]) -> Argument:
 def _spell_out(option: Option, flag: str, value: str) -> str:
     """llama.cpp stops reading at the first letter: to it, 100k is 100 and 1G is 1 MiB."""
     if "-fitt" in option.flags:
-        margins_bytes = [parse_size_bytes(part, flag, MIB) for part in re.split("[,/]", value)]
-        return ",".join(str(round(margin_bytes / MIB)) for margin_bytes in margins_bytes)
+        return _margins_mib(flag, value)
+    if "-t" in option.flags and _UNFILLED.search(value):
+        return value
+    if not set(option.flags).isdisjoint(INERT_FLAGS):
+        with suppress(BadInputError):
+            return str(parse_count(value, flag)) if option.is_integer else value
+        return value
     if option.is_integer or ("-ngl" in option.flags and value not in ("auto", "all")):
         count = parse_count(value, flag)
         if count < 0 and any(name in option.flags for name in ("-c", "-b", "-ub", "-fitc")):
@@ -177,6 +242,24 @@ def _spell_out(option: Option, flag: str, value: str) -> str:
             raise BadInputError(f"{flag}: a batch holds at least one token")
         return str(count)
     return value
+
+
+def _margins_mib(flag: str, value: str) -> str:
+    """A comma parts the cards' margins, but people also write one into 1,024."""
+    value = re.sub(r"(?<![\d.])([1-9]\d?),(0\d\d)(?!\d)", r"\1\2", value.strip())
+    if re.fullmatch(r"-?[1-9](,\d{3} ?[a-zA-Z]*|,\d\d? ?[gG]\w*|\.\d+)", value):
+        raise BadInputError(
+            f"{flag}: {value} is ambiguous; write one margin like 1536 or 1.5G, "
+            "and two like 1536/512"
+        )
+    parts = re.split("[,/]", value)
+    margins_mib = [round(parse_size_bytes(part, flag, MIB) / MIB) for part in parts]
+    # llama.cpp takes either sign, and the slash cannot be taken for part of a number.
+    return ("/" if 0 < abs(margins_mib[0]) < 10 else ",").join(map(str, margins_mib))
+
+
+def _depth(pattern: str) -> int:
+    return max(accumulate((sign == "(") - (sign == ")") for sign in pattern), default=0)
 
 
 def _check_overrides(value: str) -> None:
@@ -189,6 +272,8 @@ def _check_overrides(value: str) -> None:
             cause = "llama-server parts its entries by commas; the semicolon is llama-bench's"
         elif not re.fullmatch(r"CPU|OpenCL|[A-Z][A-Za-z]*\d\S*", device):
             cause = f"{device!r} is no device; write CPU, or a card's name such as CUDA0"
+        elif re.search(r"\{\d{4}", entry) or _depth(entry) > _MAX_PATTERN_DEPTH:
+            cause = f"a pattern may repeat 999 times, and nest {_MAX_PATTERN_DEPTH} deep"
         else:
             continue
         raise BadInputError(f"-ot {entry!r}: {cause}")

@@ -36,6 +36,30 @@ SERVING_FLAGS = (
     *("--agent", "--tools", "--tools-runtime", "--mcp-servers-config", "--mcp-servers-json"),
 )
 LOCAL_FILE_FLAGS = ("--api-key-file", "--chat-template-file", "--slot-save-path")
+LOADED_FILE_FLAGS = ("-m", "-md", "--mmproj", "--lora", "--control-vector")
+SECRET_FLAGS = ("--api-key", "-hft", "--connect-code", "--mcp-servers-json")
+ROUTER_FLAGS = (
+    *("--models-dir", "--models-preset", "--models-max", "--models-memory-margin"),
+    "--models-autoload",
+)
+TEXT_FLAGS = ("--alias", "--tags", "-r", "--dry-sequence-breaker", "--reasoning-budget-message")
+# These cannot change memory, so no test load sees them. llama.cpp's parser would open their files.
+INERT_FLAGS = (
+    *(*SERVING_FLAGS, *LOCAL_FILE_FLAGS, *SECRET_FLAGS, *ROUTER_FLAGS, *TEXT_FLAGS),
+    *("--path", "--media-path", "--video-ffmpeg-dir", "--ui-config", "--ui-config-file"),
+    *("--cors-origins", "--cors-methods", "--cors-headers", "--timeout", "--threads-http"),
+    *("--sse-ping-interval", "--sleep-idle-seconds", "--cache-reuse", "-sps", "-lcs", "-lcd"),
+    *("--log-colors", "-lv", "--chat-template", "--chat-template-kwargs", "--reasoning"),
+    *("--reasoning-format", "--reasoning-effort", "--reasoning-budget", "-n", "--keep"),
+    *("--grammar", "--grammar-file", "--json-schema", "--json-schema-file", "--logit-bias"),
+    *("--samplers", "--sampler-seq", "--seed", "--temp", "--top-k", "--top-p", "--min-p"),
+    *("--top-nsigma", "--typical", "--xtc-probability", "--xtc-threshold", "--repeat-last-n"),
+    *("--repeat-penalty", "--presence-penalty", "--frequency-penalty", "--dry-multiplier"),
+    *("--dry-base", "--dry-allowed-length", "--dry-penalty-last-n", "--adaptive-target"),
+    *("--adaptive-decay", "--dynatemp-range", "--dynatemp-exp", "--mirostat", "--mirostat-lr"),
+    *("--mirostat-ent", "--embd-normalize", "-tb", "-td", "-tbd", "--prio", "--prio-batch"),
+    *("-C", "-Cr", "-Cb", "-Crb", "--cpu-strict", "--cpu-strict-batch", "--poll", "--poll-batch"),
+)
 # Given twice, these add up. Of others, the last counts.
 ADDING_FLAGS = (
     "--lora",
@@ -61,7 +85,14 @@ RETIRED_LOAD_MODES = {
     ("--no-mmap",): "none",
     ("--mlock",): "mmap+mlock",
     ("--mlock", "--no-mmap"): "mlock",
+    ("--direct-io",): "dio",
 }
+RETIRED_SWITCHES = {  # each with its opposite
+    **{"--mmap": "--no-mmap", "--no-mmap": "--mmap", "--mlock": None},
+    **{"--direct-io": "--no-direct-io", "--no-direct-io": "--direct-io"},
+    **{"-dio": "--no-direct-io", "-ndio": "--direct-io"},
+}
+RETIRED_OPTIONS = ("-dt", "--defrag-thold")  # each took a value, and nothing replaces it
 
 BACKENDS = ("CUDA", "ROCm", "Vulkan", "SYCL", "MTL", "MUSA", "CANN")  # a card is CUDA0, CUDA1, ...
 LENDING_BACKENDS = ("CUDA", "ROCm", "Vulkan", "SIM")

@@ -1,107 +1,220 @@
-"""Finds llama-server's flags in a pasted command and in the environment."""
+"""From a pasted command or a launcher's entry to llama-server's flags, and back to a command."""
 
 import os
 import re
-import shlex
-from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.engine.flags import MEMORY_FLAGS, OFF, ON, server_options
+from fitcheck.engine.flags import (
+    INERT_FLAGS,
+    LOADED_FILE_FLAGS,
+    LOCAL_FILE_FLAGS,
+    MEMORY_FLAGS,
+    MODEL_FLAGS,
+    OFF,
+    ON,
+    SERVING_FLAGS,
+    server_options,
+)
 from fitcheck.errors import BadInputError
+from fitcheck.planning.launchers import Launch, routed
+from fitcheck.planning.launchers.launch import from_windows, to_windows
+from fitcheck.planning.launchers.words import launch_in
 from fitcheck.planning.rig import Rig
-from fitcheck.planning.shell import ASSIGNMENT, commands_in
+from fitcheck.planning.shell import SH, Shell
+from fitcheck.planning.shell.variables import as_typed, filled, variables_in
 
-_SERVER = re.compile(r"([^=]*/)?llama-server|[^=]*llama-server\.exe")
-_OF_THE_SHELL = ("$", "cd", "env", "exec", "export", "set")
-_LAUNCHERS = ("sudo", "nohup", "time", "nice", "taskset", "numactl", "prime-run")
+_APPLIED = re.compile(r"LLAMA_ARG_.*|.*_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
 class Pasted:
     line: CommandLine
     notes: list[str]
-    server: str = "llama-server"  # as the command starts it
+    launch: Launch = field(default_factory=Launch)
+    # What the line's values were before we filled them in, by flag and value.
+    with_variables: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    windows_paths: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def server(self) -> str:
+        """As the command starts it."""
+        return self.launch.server[0]
 
     def command(self, rig: Rig, args: Sequence[str], program: str = "llama-server") -> str:
         """A line for the user's shell, which starts that program of their build."""
-        return shlex.join([rig.program(program) if rig.bin_dir else self.program(program), *args])
+        shell = self.shell_for(rig)
+        return shell.join(self.words(rig, args, program, shell))
+
+    def shell_for(self, rig: Rig) -> Shell:
+        is_posix_build = rig.bin_dir and not rig.program("llama-server").endswith(".exe")
+        return SH if is_posix_build else self.launch.shell
+
+    def words(self, rig: Rig, args: Sequence[str], program: str, shell: Shell) -> list[str]:
+        """The program and `args` for a shell to join, with the variables that were typed."""
+        if rig.bin_dir:
+            start = [rig.program(program)]
+        elif "\\" in self.server and not shell.is_windows:
+            start = [program]
+        else:
+            start = [*self.launch.server] if program == "llama-server" else [self.program(program)]
+        if shell.is_windows:
+            start[0] = to_windows(start[0]).replace("/", "\\")
+        return [*start, *self.restored(args, shell)]
+
+    def restored(self, args: Sequence[str], shell: Shell) -> list[str]:
+        words = [self.with_variables.get(pair, pair[1]) for pair in pairwise(["", *args])]
+        if shell.is_windows:
+            return [to_windows(self.windows_paths.get(word, word)) for word in words]
+        return words
 
     def program(self, name: str) -> str:
         """What starts another program of the same build."""
-        return name.join(self.server.rsplit("llama-server", 1))
+        before, found, after = self.server.rpartition("llama-server")
+        return before + name + after if found else name
 
 
 def read_pasted(words: Sequence[str], environment: MutableMapping[str, str] = os.environ) -> Pasted:
     """What becomes a flag leaves `environment`."""
-    front, server, words = _around_server(_split(words, environment))
-    inherited = list(_as_flags(dict(environment)))
-    in_front = {each[1]: each[2] for each in filter(None, map(ASSIGNMENT.fullmatch, front))}
-    # Others, such as LD_LIBRARY_PATH, are meant for the user's build and would break this one.
-    environment.update(
-        {n: v for n, v in in_front.items() if re.fullmatch(r"LLAMA_ARG_.*|.*_VISIBLE_DEVICES", n)}
-    )
-    spelt_out = _as_flags(environment)
-    line = CommandLine.parse([*(word for each in spelt_out.values() for word in each), *words])
+    launch, *others = routed(launch_in(words, environment), environment)
+    if others:
+        raise BadInputError(
+            f"--models-preset: the file has {1 + len(others)} models, and this command takes one; "
+            "`fitcheck plan --from FILE NAME --to llama-server` prints one's command"
+        )
+    return read_launch(launch, environment)
 
-    notes = list(line.notes)
+
+def read_launch(
+    launch: Launch, environment: MutableMapping[str, str], replacing: Sequence[str] = ()
+) -> Pasted:
+    """The flags in `replacing` take the place of the launch's own."""
+    if launch.problem:
+        raise BadInputError(launch.problem)
+    inherited = list(_as_flags(dict(environment)))
+    spelt_out, kept = _apply_variables(launch, environment)
+    words = [*(word for each in spelt_out.values() for word in each), *launch.words]
+    launch = replace(launch, words=words)
+    mounts = launch.mounts and {k: filled(v, environment) for k, v in launch.mounts.items()}
+    launch = replace(launch, words=list(_with_flags_filled(launch, environment)), mounts=mounts)
+
+    added = CommandLine.parse(replacing)
+    replaced = {flag for argument in added.arguments for flag in argument.option.flags}
+    replaced |= set(MODEL_FLAGS) if added.has(*MODEL_FLAGS) else set()
+    words, with_variables, windows_paths = [], {}, {}
+    for option, (flag, *values) in launch.arguments():
+        names = set(option.flags if option else ())
+        if names & replaced:
+            continue
+        words.append(flag if option else _file_here(launch, "-m", flag))
+        for typed in values:
+            value = _value(flag, names, typed, environment)
+            if names & set(LOADED_FILE_FLAGS):
+                value = _file_here(launch, flag, value)
+                if launch.shell.is_windows:
+                    windows_paths[str(Path(value).absolute())] = typed
+            elif names & set(LOCAL_FILE_FLAGS) and launch.mounts:
+                value = launch.path_here(value)
+            elif variables_in(typed) and names & {*INERT_FLAGS, "-t"}:
+                with_variables[flag, value] = typed
+            words.append(value)
+    line = CommandLine.parse([*words, *replacing])
+    if any("\ufffd" in word for word in words):
+        raise BadInputError("a flag's value is not UTF-8; save the file as UTF-8")
+    if line.has("--models-dir") and not line.has(*MODEL_FLAGS):
+        raise BadInputError("--models-dir names no one model; `fitcheck matrix` takes a folder")
+
+    notes = [*launch.notes, *line.notes]
     if inherited:
         notes.append(
             f"The commands here spell out {', '.join(inherited)} as flags. "
             "Run them with that unset."
         )
-    kept = [name for name in in_front if name not in (*spelt_out, "LLAMA_ARG_MODEL")]
-    if kept := kept + [word for word in front if word in _LAUNCHERS]:
+    if kept := [*kept, *launch.wrappers]:
         notes.append(f"Keep your {', '.join(kept)} in front of the commands here.")
-    return Pasted(line, notes, server) if server and "\\" not in server else Pasted(line, notes)
+    return Pasted(line, notes, launch, with_variables, windows_paths)
 
 
-def _split(words: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """A whole command may come in one pair of quotes. So may a file whose name has spaces."""
-    first, rest = words[0] if words else "", list(words[1:])
-    has_server = re.search(r"llama-server\S*\s|\s\S*llama-server", first)
-    is_variable = ASSIGNMENT.match(first) and rest
-    if _is_file(first) or not (has_server or (re.search(r"\s--?[a-z]", first) and not is_variable)):
-        return list(words)
-    commands = list(commands_in(first, environment))
-    index = next((n for n, each in enumerate(commands) if any(map(_SERVER.fullmatch, each))), 0)
-    variables = [word for each in commands[:index] for word in each if ASSIGNMENT.match(word)]
-    return variables + commands[index] + rest
+def _apply_variables(
+    launch: Launch, environment: MutableMapping[str, str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The flags that variables stand for, and the names of the launch's other variables."""
+    own = dict(launch.variables)
+    # A file's variables are not there when the printed command runs, so all become flags.
+    in_file = _as_flags(own, environment) if launch.name else {}
+    for name in in_file:
+        environment.pop(name, None)
+    # Others, such as LD_LIBRARY_PATH, are meant for the user's build and would break this one.
+    for name in filter(_APPLIED.fullmatch, own):
+        environment[name] = _needed(name, own[name], environment)
+    spelt_out = _as_flags(environment) | in_file
+    return spelt_out, [name for name in own if name not in (*spelt_out, "LLAMA_ARG_MODEL")]
 
 
-def _around_server(words: list[str]) -> tuple[list[str], str | None, list[str]]:
-    """What stands before the program, the program if it is there, and its flags."""
-    n_variables = len(list(takewhile(lambda w: w in ("$", "env") or ASSIGNMENT.match(w), words)))
-    first = next(iter(words[n_variables:]), "")
-    for word in takewhile(lambda word: not word.startswith("-"), words[n_variables:]):
-        if word in ("docker", "podman"):
-            raise BadInputError(
-                f"{word}: paste llama-server's own flags, which follow the image's name, "
-                "with the files' paths outside the container"
-            )
-        if re.fullmatch(r"llama-(cli|bench|completion)(\.exe)?|koboldcpp(\.py)?", Path(word).name):
-            raise BadInputError(f"{word}: fitcheck reads only llama-server's command lines")
-    if _SERVER.fullmatch(first) or first in _OF_THE_SHELL + _LAUNCHERS:
-        for index, word in enumerate(words[n_variables:], n_variables):
-            if _SERVER.fullmatch(word):
-                return words[:index], word, words[index + 1 :]
-    return words[:n_variables], None, words[n_variables:]
+def _with_flags_filled(launch: Launch, environment: Mapping[str, str]) -> Iterator[str]:
+    """A variable that is no flag's value may hold flags."""
+    for option, words in launch.arguments():
+        if option or not variables_in(words[0]):
+            yield from words
+            continue
+        text = _needed("the command", words[0], environment)
+        yield from text.split() if text.lstrip()[:1] in ("-", "") else [text]
 
 
-def _is_file(word: str) -> bool:
-    return os.path.isfile(os.path.expanduser(word))  # noqa: PTH111, PTH113 - pathlib can raise
+def _value(flag: str, names: set[str], typed: str, environment: Mapping[str, str]) -> str:
+    if names & set(SERVING_FLAGS):  # no server of ours gets these, and a key stays unread
+        return as_typed(typed)
+    if names & {*INERT_FLAGS, "-t"}:
+        return as_typed(filled(typed, environment))
+    return _needed(flag, typed, environment)
 
 
-def _as_flags(environment: MutableMapping[str, str]) -> dict[str, list[str]]:
-    """Take the variables out of `environment`, in the order in which llama.cpp reads them."""
+def _needed(user: str, typed: str, environment: Mapping[str, str]) -> str:
+    value = filled(typed, environment)
+    if unset := variables_in(value):
+        raise BadInputError(
+            f"{user} takes {unset[0]}, which has no value here; set it, or write the value out"
+        )
+    return value
+
+
+def _file_here(launch: Launch, flag: str, typed: str) -> str:
+    if typed.startswith("-") or "://" in typed:
+        return typed
+    if flag in ("--lora", "--control-vector") and "," in typed:
+        return ",".join(_file_here(launch, flag, each) for each in typed.split(","))
+    path = launch.path_here(typed)
+    if path != typed or os.path.exists(path):  # noqa: PTH110 - pathlib can raise
+        return path
+    if launch.mounts is not None and typed.startswith("/"):
+        raise BadInputError(f"{flag} {typed}: no folder of this machine is mounted there")
+    if "\\" in typed and typed.lower().endswith(".gguf"):
+        raise BadInputError(
+            f"{flag} {typed}: no such file, which would be {from_windows(typed)} here"
+        )
+    return path
+
+
+def _as_flags(
+    variables: MutableMapping[str, str], outer: Mapping[str, str] | None = None
+) -> dict[str, list[str]]:
+    """Take out the variables that bear on memory, in the order in which llama.cpp reads them.
+
+    With the `outer` environment that they may refer to, take out all of llama.cpp's own.
+    """
     flags = {}
     for flag, option in server_options().items():
-        if flag not in MEMORY_FLAGS:
+        if outer is None and flag not in MEMORY_FLAGS:
             continue
-        for name in (name for name in option.variables if name in environment):
-            value = environment.pop(name)
+        for name in (n for n in option.variables if n in variables and n.startswith("LLAMA_")):
+            value = variables.pop(name)
+            if outer is not None and not option.n_values:
+                value = _needed(name, value, outer)
+            if outer is not None and not filled(value, outer):
+                continue
             if name != option.variables[0]:  # such as LLAMA_ARG_NO_KV_OFFLOAD, with any value
                 value = "off"
             if option.n_values:

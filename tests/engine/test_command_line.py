@@ -20,6 +20,11 @@ def parse():
         ("-fitt -400", "-fitt -400"),
         ("-c 61,440", "-c 61440"),
         ("-ngl all", "-ngl all"),
+        ("-fitt 1,024", "-fitt 1024"),
+        ("-fitt 2,048MiB,1,024", "-fitt 2048,1024"),
+        ("-fitt 512,256", "-fitt 512,256"),
+        ("-fitt 1MiB,536", "-fitt 1/536"),
+        ("-n 32k --alias --mlock", "-n 32768 --alias --mlock"),
     ],
 )
 def test_words_as_typed(parse, typed, meant):
@@ -36,6 +41,7 @@ def test_words_as_typed(parse, typed, meant):
         ("-c 9999999999", "past the limit"),
         ("-fitt 1parsec", "not a size"),
         ("a.gguf b.gguf", "second model"),
+        *((f"-fitt {margin}", "ambiguous") for margin in ("1,536", "1,536MiB", "1,5G", "1.024")),
     ],
 )
 def test_bad_words(parse, typed, cause):

@@ -5,6 +5,7 @@ import pytest
 from fitcheck import BadInputError
 from fitcheck.engine import flags
 from fitcheck.planning.pasted import read_pasted
+from fitcheck.planning.rig import Rig
 
 
 @pytest.mark.parametrize(
@@ -28,10 +29,21 @@ from fitcheck.planning.pasted import read_pasted
         ['llama-server -c $CONTEXT -m "${NAME}.gguf"'],
         ["mkdir -p logs; sleep 1; llama-server -c 8192 -m 'a b.gguf'"],
         ["-c 8192 -m 'a b.gguf' > log"],
+        ["-c\n8192\n-m 'a b.gguf'"],
+        ["llama serve -c 8192 -m 'a b.gguf'"],
+        ["llama", "server", "-c", "8192", "-m", "a b.gguf"],
+        ["me@box:~/llama.cpp$ llama-server-cuda -c 8192 -m 'a b.gguf'"],
+        ['llama-server.exe -c 8192^\n-m "a b.gguf"^'],
+        ['llama-server.exe -c 8192^ -m "a b.gguf"'],
+        ["llama-server.exe", "^", "-c", "8192^", "-m", "a b.gguf"],
+        ['C:\\llama>llama-server -c %CONTEXT% -m "%NAME%.gguf" > log 2>&1'],
+        ['set "N=a b"\r\nllama-server -c 8192 -m "%n%.gguf"\r\npause'],
+        ['PS C:\\> & "C:\\a b\\llama-server.exe" -c $env:CONTEXT -m "$($env:NAME).gguf"'],
+        ["llama-server -c ${SIZE:-${OTHER:-8192}} $NOTHING -m 'a b.gguf' \"$@\""],
     ],
 )
 def test_ways_to_paste(words):
-    pasted = read_pasted(words, {"CONTEXT": "8192", "NAME": "a b"})
+    pasted = read_pasted(words, {"CONTEXT": "8192", "NAME": "a b", "NOTHING": ""})
     assert (pasted.line.words, pasted.notes) == (["-c", "8192", "-m", "a b.gguf"], [])
 
 
@@ -68,6 +80,11 @@ def test_a_launcher_is_left_out_and_the_program_is_kept():
         ("--no-mmap", "--load-mode none"),
         ("--mlock", "--load-mode mmap+mlock"),
         ("--no-mmap --mlock", "--load-mode mlock"),
+        ("--no-mmap --mmap", "--load-mode mmap"),
+        ("-dio", "--load-mode dio"),
+        ("--no-mmap --direct-io", "--load-mode dio"),
+        ("-dio -ndio", ""),
+        ("--defrag-thold 0.1", ""),
     ],
 )
 def test_flags_that_llama_cpp_has_dropped(engine, old, new):
@@ -89,6 +106,15 @@ def test_flags_that_llama_cpp_has_dropped(engine, old, new):
         ("llama-server -ot 'ffn_up=CPU;ffn_down=CPU'", "the semicolon is llama-bench's"),
         ("llama-server -ot ffn_up=cpu", "'cpu' is no device"),
         ("llama-server -ot ffn_up=CUDA_Host", "'CUDA_Host' is no device"),
+        ("llama-server -m $MODEL", "-m takes the variable MODEL, which has no value"),
+        ("llama-server -m a $EXTRA", "the variable EXTRA"),
+        ("llama-server -m a -c $((8 * 1024))", "a value that the shell works out"),
+        ("llama-server --port -c 4096", "--port needs a value before -c"),
+        ("llama-server -m a \N{EN DASH}ctx-size 1", "typographic dash"),
+        ("llama-server --models-dir models", "names no one model"),
+        ("llama-server --models-preset absent.ini", "absent.ini: No such file"),
+        (r"llama-server.exe -m D:\models\a.gguf", "would be /mnt/d/models/a.gguf here"),
+        ("docker run ghcr.io/ggml-org/llama.cpp:server -m /models/a.gguf", "is mounted there"),
     ],
 )
 def test_a_refusal_names_the_cause(text, cause):
@@ -126,3 +152,77 @@ def test_every_group_of_flags_names_options_that_llama_server_has():
     named = {flag for group in groups.values() for flag in group}
     assert len(groups) > 10
     assert named <= set(flags.server_options())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--port ${PORT}",
+        "--api-key $MY_KEY",
+        '--api-key "${MY_KEY:-none}" --host "$HOST"',
+        "--slot-save-path /elsewhere/slots --chat-template-file ~/elsewhere.jinja",
+        "--grammar-file $DIR/a.gbnf --api-key-file /elsewhere/keys --media-path /elsewhere",
+        '-t $(nproc) --temp "$TEMPERATURE" --top-k $TOP_K',
+    ],
+)
+def test_a_flag_that_cannot_change_memory_comes_back_as_typed(engine, flags):
+    typed = f"./llama-server -m a.gguf -c 512 {flags}"
+    pasted = read_pasted([typed], {"MY_KEY": "secret", "TEMPERATURE": "0.6"})
+    assert engine.resolve(pasted.line.for_engine).context == 512
+    assert pasted.command(Rig(), pasted.line.words) == typed
+    assert "secret" not in pasted.line.words
+
+
+def test_a_variable_that_was_quoted_by_itself_is_one_still():
+    pasted = read_pasted(["a.gguf", "--port", "${PORT}", "--api-key=$KEY", "--alias", "$A"], {})
+    command = "llama-server -m a.gguf --port ${PORT} --api-key $KEY --alias '$A'"
+    assert pasted.command(Rig(), pasted.line.words) == command
+
+
+@pytest.mark.parametrize(
+    ("typed", "printed"),
+    [
+        (r"bin\llama-server.exe -m models\a.gguf --temp 1.0^" "\n --api-key %KEY%", None),
+        (r'start "llama-server" /affinity FF bin\llama-server.exe -m models\a.gguf', None),
+        (r".\llama-server.exe -m models\a.gguf --api-key $env:KEY", r"'models\a.gguf'"),
+    ],
+)
+def test_a_windows_command_comes_back_for_windows(tmp_path, monkeypatch, typed, printed):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/a.gguf").touch()
+    pasted = read_pasted([typed], {})
+    assert pasted.line.value("-m") == "models/a.gguf"
+    args = pasted.line.with_("-m", str(tmp_path / "models/a.gguf")).words
+    expected = typed.replace("^\n", "").rpartition("FF ")[2]
+    if printed:
+        expected = expected.replace(r"models\a.gguf", printed)
+    assert pasted.command(Rig(), args).replace("'1.0'", "1.0") == expected
+
+
+def test_backslashes_that_the_shell_took_are_named():
+    with pytest.raises(BadInputError, match="taken the backslashes"):
+        read_pasted(["binllama-server.exe", "-m", "modelsa.gguf"], {})
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["llama-server -m a --api-key one MARK"],
+        ["llama-server -hf a/b --hf-token one MARK"],
+        ["llama-server --api-key one MARK -m a.gguf"],
+        ["llama-server -m a --api-kee=MARK"],
+        ["llama-server -m a --api-keyMARK"],
+        ["llama-server -m a HF_TOKEN=MARK"],
+        ["llama-server -c --api-key=MARK"],
+        ["llama-server -m --api-key MARK"],
+        ["llama-server -m a --api-key 'MARK"],
+        ["llama-server -m $(fetch --token MARK)"],
+        ["llama-server -m a \N{EM DASH}api-key=MARK"],
+        ["a", "--api-key MARK"],
+    ],
+)
+def test_no_refusal_shows_a_secret(words):
+    with pytest.raises(BadInputError) as refusal:
+        read_pasted(words, {})
+    assert "MARK" not in str(refusal.value)

@@ -1,18 +1,15 @@
 """Writes a plan as a command or a config file for the program that will run it."""
 
-import shlex
 from collections.abc import Callable
 
 from fitcheck.report.exports.bench import llama_bench
 from fitcheck.report.exports.export import Export, Source
 from fitcheck.report.exports.koboldcpp import koboldcpp
+from fitcheck.report.exports.llama_swap import llama_swap
 from fitcheck.report.exports.preset import preset
+from fitcheck.report.exports.shells import cmd, llama_server, powershell
 
 __all__ = ["EXPORTS", "Export", "Source"]
-
-
-def llama_server(source: Source) -> Export:
-    return Export(shlex.join([source.program("llama-server"), *source.line.words]))
 
 
 EXPORTS: dict[str, Callable[[Source], Export]] = {
@@ -20,4 +17,7 @@ EXPORTS: dict[str, Callable[[Source], Export]] = {
     "llama-bench": llama_bench,
     "preset": preset,
     "koboldcpp": koboldcpp,
+    "llama-swap": llama_swap,
+    "cmd": cmd,
+    "powershell": powershell,
 }

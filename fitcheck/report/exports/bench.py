@@ -1,8 +1,7 @@
 """A plan as a llama-bench command. A comma starts its next run, so lists are spelt otherwise."""
 
-import shlex
-
 from fitcheck.errors import BadInputError
+from fitcheck.planning.shell import SH
 from fitcheck.report.exports.export import Export, Source
 
 _SAME = {
@@ -25,7 +24,7 @@ def llama_bench(source: Source) -> Export:
     if any(";" in entry for entry in source.overrides):
         raise BadInputError("--to llama-bench: it would split a pattern of -ot at the semicolon")
 
-    words = [source.program("llama-bench"), "-m", source.model, "-ngl", source.gpu_layers]
+    words = ["-m", source.model, "-ngl", source.gpu_layers]
     if source.overrides:
         words += ["-ot", ";".join(source.overrides)]
     for flag in _WITH_SLASHES:
@@ -40,4 +39,7 @@ def llama_bench(source: Source) -> Export:
 
     translated = [*_SAME, *_WITH_SLASHES, *_SWITCHED_OFF, "--no-host"]
     note = "llama-bench has one slot and reserves a whole batch of outputs, so its buffers differ."
-    return Export(shlex.join(words), [*source.left_out(translated, "llama-bench"), note])
+    words = source.pasted.words(
+        source.rig, source.rig.spelt(words, "llama-bench"), "llama-bench", SH
+    )
+    return Export(SH.join(words), [*source.left_out(translated, "llama-bench"), note])

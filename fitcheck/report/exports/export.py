@@ -1,12 +1,18 @@
 """The input and the output of every export."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MODEL_FLAGS, PLACEMENT_FLAGS
 from fitcheck.features.plan.forecast import PredictedPlan
 from fitcheck.planning.overrides import overrides_of
+from fitcheck.planning.pasted import Pasted
+from fitcheck.planning.rig import Rig
+from fitcheck.planning.shell import SH
 
 _ALL_LAYERS = "999"  # the one spelling that every program and version reads
 _IN_EVERY_EXPORT = (*MODEL_FLAGS, "-c", "-fitt", *PLACEMENT_FLAGS)
@@ -16,14 +22,27 @@ _IN_EVERY_EXPORT = (*MODEL_FLAGS, "-c", "-fitt", *PLACEMENT_FLAGS)
 class Export:
     text: str
     notes: list[str] = field(default_factory=list)
+    heading: str | None = None  # stands once above the texts of any number of models
 
 
 @dataclass(frozen=True)
 class Source:
     plan: PredictedPlan
-    line: CommandLine  # the plan's args
     model: str  # the file, also where -hf named it
-    program: Callable[[str], str]  # from a program's name to what starts it
+    pasted: Pasted
+    rig: Rig
+
+    @cached_property
+    def line(self) -> CommandLine:
+        """The plan's args, in today's spelling."""
+        return CommandLine.parse(self.plan.args)
+
+    @property
+    def name(self) -> str:
+        """What a launcher calls the model."""
+        alias = (self.line.value("--alias") or "").partition(",")[0]
+        name = alias or Path(self.plan.model).name.removesuffix(".gguf")
+        return self.pasted.launch.name or re.sub(r"[^\w./-]+", "-", name)
 
     @property
     def gpu_layers(self) -> str:
@@ -37,8 +56,8 @@ class Source:
     def renamed(self, flags: Mapping[str, str]) -> Iterator[str]:
         """The flags that take the same value under another name."""
         for ours, theirs in flags.items():
-            if (value := self.line.value(ours)) is not None:
-                yield from (theirs, value)
+            for last in self.line.only(ours).arguments[-1:]:
+                yield from (theirs, self.pasted.restored([last.flag, *last.values], SH)[-1])
 
     def left_out(self, translated: Iterable[str], program: str) -> list[str]:
         rest = self.line.without(*_IN_EVERY_EXPORT, *translated).arguments

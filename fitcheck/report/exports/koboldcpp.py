@@ -1,9 +1,9 @@
 """koboldcpp's flags, as koboldcpp.py declares them in the version below."""
 
 import re
-import shlex
 
 from fitcheck.errors import BadInputError
+from fitcheck.planning.shell import SH
 from fitcheck.report.exports.export import Export, Source
 
 VERSION = "1.115"
@@ -53,4 +53,4 @@ def koboldcpp(source: Source) -> Export:
 
     translated = [*_RENAMED, *_SWITCHED_OFF, "-ctk", "-ctv", "-fa", "--swa-full"]
     note = f"These are the flags of koboldcpp {VERSION}. Its buffers may differ from the plan's."
-    return Export(shlex.join(words), [*source.left_out(translated, "koboldcpp"), note])
+    return Export(SH.join(words), [*source.left_out(translated, "koboldcpp"), note])

@@ -1,11 +1,19 @@
 """One section of the INI file that llama-server's router reads with --models-preset."""
 
+import os
 import re
-from pathlib import Path
+from collections.abc import Iterator
 
 from fitcheck.engine.command_line import Argument
-from fitcheck.engine.flags import ADDING_FLAGS, ADDRESS_FLAGS, OVERRIDE_FLAGS
+from fitcheck.engine.flags import (
+    ADDING_FLAGS,
+    ADDRESS_FLAGS,
+    OVERRIDE_FLAGS,
+    RETIRED_SWITCHES,
+    SECRET_FLAGS,
+)
 from fitcheck.errors import BadInputError
+from fitcheck.planning.shell.variables import filled, variables_in
 from fitcheck.report.exports.export import Export, Source
 
 _UNWRITABLE = re.compile(r"[;#\r\n]|^\s|\s$")  # the format has no quotes and no escapes
@@ -13,29 +21,43 @@ _UNWRITABLE = re.compile(r"[;#\r\n]|^\s|\s$")  # the format has no quotes and no
 
 def preset(source: Source) -> Export:
     line = source.line
-    alias = (line.value("--alias") or "").partition(",")[0]
-    name = re.sub(r"[^\w./-]+", "-", alias or Path(source.plan.model).name.removesuffix(".gguf"))
+    name = re.sub(r"[\]\[;#\r\n]+", "-", source.name)
+    shell = source.pasted.shell_for(source.rig)
 
-    entries: dict[str, tuple[str, str]] = {}
+    entries: dict[str, list[str]] = {}
     for argument in line.without(*ADDRESS_FLAGS, "--alias", *OVERRIDE_FLAGS).arguments:
         flag = argument.option.flags[0]
         # A key counts once, so flags that add up become one list.
         values = line.values(flag) if argument.is_any(ADDING_FLAGS) else argument.values
         if argument.option.n_values > 1:
             raise BadInputError(f"--to preset: {argument.flag} has two values, and a key has one")
-        entries[flag] = _key(argument), ",".join(values) if values else "true"
+        values = [source.pasted.restored([argument.flag, each], shell)[1] for each in values]
+        values = [
+            filled(each, {} if argument.is_any(SECRET_FLAGS) else os.environ) for each in values
+        ]
+        if unfilled := variables_in("".join(values)):
+            raise BadInputError(f"--to preset: a preset cannot hold {unfilled[0]} in {flag}")
+        entries[flag] = [_long_flag(argument), ",".join(values)][: 1 + bool(values)]
     if source.overrides:  # the router sorts its keys, and the order of overrides matters
-        entries["-ot"] = "override-tensor", ",".join(source.overrides)
+        entries["-ot"] = ["--override-tensor", ",".join(source.overrides)]
 
-    for key, value in entries.values():
+    keys = [pair for words in entries.values() for pair in _keys(source.rig.spelt(words))]
+    for key, value in keys:
         if sign := _UNWRITABLE.search(value):
             raise BadInputError(f"--to preset: a preset cannot hold the {sign[0]!r} in {key}")
-    text = "\n".join([f"[{name}]", *(f"{key} = {value}" for key, value in entries.values())])
+    text = "\n".join([f"[{name}]", *(f"{key} = {value}" for key, value in keys)])
     flags = [flag for flag in ADDRESS_FLAGS if line.has(flag)]
     return Export(text, [f"Pass {', '.join(flags)} to the router itself."] if flags else [])
 
 
-def _key(argument: Argument) -> str:
+def _long_flag(argument: Argument) -> str:
     """A switch keeps its spelling, which may be the negative one."""
-    flag = argument.option.flags[-1] if argument.values else argument.flag
-    return flag.lstrip("-")
+    return argument.option.flags[-1] if argument.values else argument.flag
+
+
+def _keys(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Of one flag and its value, which an older build may spell as switches."""
+    if len(words) == 2 and words[1] not in RETIRED_SWITCHES:
+        yield words[0].lstrip("-"), words[1]
+    else:
+        yield from ((switch.lstrip("-"), "true") for switch in words)
