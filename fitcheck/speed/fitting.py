@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fitcheck.speed.hardware import RATES, RATES_OF, Factor, Hardware
-from fitcheck.speed.model import prefill_tps, seconds
+from fitcheck.speed.coefficients import FITTED, Coefficients
+from fitcheck.speed.hardware import RATES, RATES_OF, TEXT_RATES, Factor, Hardware
+from fitcheck.speed.model import prefill_tps, token_seconds
 from fitcheck.speed.work import Work
 
 # How far a timing is trusted, as a share of itself. Prefill is modelled more coarsely.
@@ -17,7 +18,10 @@ _PREFILL_NOISE = 0.1
 # How far all of a machine's rates may be off together, and all those of its host or its card.
 _MACHINE_SPREAD = 0.5
 _SIDE_SPREAD = 0.3
-_IS_HOST = np.array([rate in RATES_OF["ram"] + RATES_OF["threads"] for rate in RATES])
+_HOST_RATES = RATES_OF["ram"] + RATES_OF["threads"]
+_SIDES = np.array(
+    [rate if rate in TEXT_RATES else "host" if rate in _HOST_RATES else "card" for rate in RATES]
+)
 _SHORTEST_S = 1e-9
 _STEPS = 40
 _MAX_STEP = 0.25
@@ -34,16 +38,21 @@ class Observation:
     pp: float | None = None
     threads: int | None = None  # where they are not the machine's
     is_host_share: bool = False  # timed on the idle card, so only the host's work took time
+    coefficients: Coefficients = FITTED
 
     def token_s(self, hardware: Hardware, depth: int) -> float:
-        parts = seconds(self.work, self.work.decode, hardware.with_threads(self.threads), depth)
+        parts = token_seconds(
+            self.work, hardware.with_threads(self.threads), depth, self.coefficients
+        )
         return max(parts.host if self.is_host_share else sum(parts), _SHORTEST_S)
 
     def predicted_tg(self, hardware: Hardware) -> float:
         return 1 / self.token_s(hardware, self.depth)
 
     def predicted_pp(self, hardware: Hardware) -> float:
-        return prefill_tps(self.work, hardware.with_threads(self.threads), self.depth)
+        return prefill_tps(
+            self.work, hardware.with_threads(self.threads), self.depth, self.coefficients
+        )
 
 
 def calibrate(hardware: Hardware, observations: Sequence[Observation]) -> Hardware:
@@ -71,20 +80,21 @@ def calibrate(hardware: Hardware, observations: Sequence[Observation]) -> Hardwa
     # A rate's spread with the others held: the timings fix what the rates come to together.
     evidence = np.linalg.norm(slopes[len(RATES) :], axis=0)
     narrowed = 1 / np.hypot(evidence, 1 / spreads)
-    timed_sides = set(_IS_HOST[evidence > 0])
+    timed_sides = set(_SIDES[evidence > 0])
     return hardware.calibrated(
         {
             rate: Factor(float(f"{math.exp(logs[i]):.4g}"), round(float(narrowed[i]), 4))
             for i, rate in enumerate(RATES)
-            if _IS_HOST[i] in timed_sides
+            if _SIDES[i] in timed_sides
         }
     )
 
 
 def _covariance(spreads: Vector) -> Vector:
     """A machine that is slow at one thing is likely slow at the rest, above all on that side."""
-    is_same_side = np.equal.outer(_IS_HOST, _IS_HOST)
-    covariance: Vector = np.diag(spreads**2) + _MACHINE_SPREAD**2 + is_same_side * _SIDE_SPREAD**2
+    shared = _MACHINE_SPREAD**2 + (_SIDES[:, None] == _SIDES) * _SIDE_SPREAD**2
+    is_of_machine = ~np.isin(RATES, TEXT_RATES)
+    covariance: Vector = np.diag(spreads**2) + shared * np.outer(is_of_machine, is_of_machine)
     return covariance
 
 

@@ -19,6 +19,8 @@ Rate = Literal[
     "gpu_compute",
     "bus",
     "split",
+    "acceptance",
+    "expert_reuse",
 ]
 Part = Literal["gpu", "ram", "threads", "pcie"]
 
@@ -41,6 +43,8 @@ _SPREADS: dict[Rate, float] = {
     "gpu_compute": 0.3,
     "bus": 0.35,
     "split": 1.0,
+    "acceptance": 0.55,  # of its odds
+    "expert_reuse": 0.3,
 }
 _ASSUMED_SPREAD = 0.4
 RATES_OF: dict[Part, tuple[Rate, ...]] = {
@@ -49,6 +53,7 @@ RATES_OF: dict[Part, tuple[Rate, ...]] = {
     "threads": ("core", "attention", "deep_attention"),
     "pcie": ("bus",),
 }
+TEXT_RATES: tuple[Rate, ...] = ("acceptance", "expert_reuse")  # the text sets these
 RATES = tuple(_SPREADS)
 SERVER_CORE_SPEED = 0.5
 

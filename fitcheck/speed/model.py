@@ -10,22 +10,14 @@ from fitcheck.crossover import overtaking_depth
 from fitcheck.engine import HOST, Inspection
 from fitcheck.engine.results import Read
 from fitcheck.planning.placed import Placed
+from fitcheck.speed.coefficients import FITTED, Coefficients
+from fitcheck.speed.flagged import MTP_ACCEPTANCE as MTP_ACCEPTANCE
+from fitcheck.speed.flagged import work_of
 from fitcheck.speed.hardware import RATES, Factor, Hardware
 from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.speed.work import Batch, Work
 
-RAM_EFFICIENCY = 0.85
-CORE_Q4_K_WEIGHTS_PER_S = 25e9
-CORE_ATTENTION_FLOPS = 9e9
-CORE_UNCACHED_KV_BYTES_PER_S = 0.4e9
-CORE_STATE_BYTES_PER_S = 2e9
-GPU_EFFICIENCY = 0.8
-GPU_FLOPS_PER_FP32_FLOP = 1.7
-GPU_OPERATION_S = 1.2e-6
-PCIE_EFFICIENCY = 0.8
-STAGING_BYTES_PER_S = 19e9
-SPLIT_S = 20e-6
-
+SPLIT_S = FITTED.split_s
 RANGE_DEVIATIONS = 1.645  # a range is meant to hold 9 machines in 10
 _MODEL_SPREAD = 0.08  # what no calibration removes
 
@@ -56,23 +48,49 @@ class Speed(Struct, frozen=True):
 
 def predict(loaded: Inspection, hardware: Hardware, depth: int) -> Speed:
     """The speed of one chat under a placement that was test-loaded with `trace=True`."""
-    work = Work.of(loaded)
+    return _speed(Work.of(loaded), hardware, depth)
+
+
+def speed_of(placed: Placed, hardware: Hardware, depth: int) -> Speed:
+    """The speed of a placement under its own flags.
+
+    It prices MTP at `MTP_ACCEPTANCE`, the MoE cache's misses, pinned weights (`--load-mode none`)
+    and `-ub`, for a prompt that fills its batches. A draft model and n-gram speculation are left
+    unpriced: their speed is that without speculation.
+    """
+    return _speed(work_of(placed), hardware, depth)
+
+
+def gain_range(
+    ours: Placed, stock: Placed, hardware: Hardware, depth: int
+) -> tuple[float, float, float]:
+    """How many times as fast `ours` generates, then the low and the high end of that.
+
+    Both run on one machine, so a rate that slows them alike does not widen the range.
+    """
+    our_work, their_work = work_of(ours), work_of(stock)
+    if our_work == their_work:
+        return 1.0, 1.0, 1.0
+
+    def gain(machine: Hardware) -> float:
+        return generation_tps(our_work, machine, depth) / generation_tps(their_work, machine, depth)
+
+    # The model's own error is shared too, as far as the two do the same work.
+    return with_range(gain, hardware, min(_MODEL_SPREAD, abs(math.log(gain(hardware))) / 2))
+
+
+def _speed(work: Work, hardware: Hardware, depth: int) -> Speed:
     tg, *tg_range = with_range(lambda machine: generation_tps(work, machine, depth), hardware)
     pp, *pp_range = with_range(lambda machine: prefill_tps(work, machine, depth), hardware)
     return Speed(depth, tg, pp, (tg_range[0], tg_range[1]), (pp_range[0], pp_range[1]))
 
 
-def speed_of(placed: Placed, hardware: Hardware, depth: int) -> Speed:
-    """The speed of a placement under its own flags."""
-    return predict(placed.loaded, hardware, depth)
-
-
 def generation_tps(work: Work, hardware: Hardware, depth: int) -> float:
-    return 1 / sum(seconds(work, work.decode, hardware, depth))
+    return 1 / sum(token_seconds(work, hardware, depth))
 
 
-def prefill_tps(work: Work, hardware: Hardware, depth: int) -> float:
-    return work.prefill.tokens / sum(seconds(work, work.prefill, hardware, depth))
+def prefill_tps(work: Work, hardware: Hardware, depth: int, k: Coefficients = FITTED) -> float:
+    return work.prefill.tokens / sum(seconds(work, work.prefill, hardware, depth, k))
 
 
 def crossover_depth(ours: Work, stock: Work, hardware: Hardware) -> int | None:
@@ -84,68 +102,100 @@ def crossover_depth(ours: Work, stock: Work, hardware: Hardware) -> int | None:
     return overtaking_depth(lead, ours.bends)
 
 
-def seconds(work: Work, batch: Batch, hardware: Hardware, depth: int) -> Seconds:
+def token_seconds(work: Work, hardware: Hardware, depth: int, k: Coefficients = FITTED) -> Seconds:
+    """The time of a generated token, which under MTP is its share of a round."""
+    if work.round is None:
+        return seconds(work, work.decode, hardware, depth, k)
+    weighted = work.round.acceptance * hardware.scale("acceptance")  # a factor on the odds
+    acceptance = weighted / (weighted + 1 - work.round.acceptance)
+    tokens = sum(acceptance**kept for kept in range(work.round.drafts + 1))
+    batches = [seconds(work, batch, hardware, depth, k) for batch in work.round.batches]
+    return Seconds(*(sum(cause) / tokens for cause in zip(*batches, strict=True)))
+
+
+def seconds(
+    work: Work, batch: Batch, hardware: Hardware, depth: int, k: Coefficients = FITTED
+) -> Seconds:
     depth += batch.tokens
     host_weights = host_cache = 0.0
-    card = batch.card_operations * GPU_OPERATION_S / hardware.scale("gpu")
+    card = batch.card_operations * k.gpu_operation_s / hardware.scale("gpu")
     for read in batch.reads:
         cells = work.attended(read.cells, depth)
         fill = cells / read.cells if read.cells else 1
         if read.device != HOST:
-            card += fill * card_seconds(read, hardware, work.cards.index(read.device))
+            card += fill * card_seconds(read, hardware, work.cards.index(read.device), k)
         elif read.kind == "weights":
-            host_weights += host_seconds(read, hardware)
+            host_weights += host_seconds(read, hardware, 0, batch.tokens, k)
         else:
             uncached_share = max(0, cells - work.cached_depth) / max(cells, 1)
-            host_cache += fill * host_seconds(read, hardware, uncached_share)
-    bus_bytes = batch.bus_bytes + batch.bus_bytes_when_full * min(1, depth / work.context)
+            host_cache += fill * host_seconds(read, hardware, uncached_share, batch.tokens, k)
+
+    cache = work.expert_cache
+    missed = (1 - cache.held_share) ** (k.expert_reuse * hardware.scale("expert_reuse"))
+    weights_bytes = batch.weights_bus_bytes
+    for read in batch.lookups:
+        card += card_seconds(read, hardware, work.cards.index(read.device), k)
+        host_weights += missed * cache.cpu_share * host_seconds(read, hardware, 0, batch.tokens, k)
+        weights_bytes += missed * (1 - cache.cpu_share) * read.size_bytes
+
+    other_bytes = batch.bus_bytes + batch.bus_bytes_when_full * min(1, depth / work.context)
     # Pageable memory is copied to a pinned buffer first, and then sent.
-    bus_s_per_byte = 1 / STAGING_BYTES_PER_S + 1 / (hardware.pcie_gb_s * 1e9 * PCIE_EFFICIENCY)
-    bus = bus_bytes * bus_s_per_byte / hardware.scale("bus")
-    splits = batch.splits * SPLIT_S / hardware.scale("split")
+    staging_s = (other_bytes + weights_bytes * (not work.is_pinned)) / k.staging_bytes_per_s
+    link_s = (other_bytes + weights_bytes) / (hardware.pcie_gb_s * 1e9 * k.pcie_efficiency)
+    bus = (staging_s + link_s) / hardware.scale("bus")
+    splits = batch.splits * k.split_s / hardware.scale("split")
     return Seconds(host_weights, host_cache, card, bus, splits)
 
 
-def host_seconds(read: Read, hardware: Hardware, uncached_share: float = 0) -> float:
+def host_seconds(
+    read: Read,
+    hardware: Hardware,
+    uncached_share: float = 0,
+    tokens: int = 1,
+    k: Coefficients = FITTED,
+) -> float:
     """Memory or the cores set the pace, and where the two are close, both do."""
-    memory_s = read.size_bytes / (hardware.ram_gb_s * 1e9 * RAM_EFFICIENCY * hardware.scale("ram"))
+    ram_bytes_per_s = hardware.ram_gb_s * 1e9 * k.ram_efficiency * hardware.scale("ram")
     if read.kind == "kv":
-        core_s = read.flops / (CORE_ATTENTION_FLOPS * hardware.scale("attention"))
+        core_s = read.flops / (k.core_attention_flops * hardware.scale("attention"))
     elif read.kind == "state":
-        core_s = read.size_bytes / (CORE_STATE_BYTES_PER_S * hardware.scale("core"))
+        core_s = read.size_bytes / (k.core_state_bytes_per_s * hardware.scale("core"))
     else:
-        weights_per_s = CORE_Q4_K_WEIGHTS_PER_S * tensor_type(read.type).core_speed
-        core_s = read.flops / 2 / (weights_per_s * hardware.scale("core"))
+        weights_per_s = k.core_weights_per_s * tensor_type(read.type).core_speed
+        weights = read.flops / 2 / tokens * (1 + (tokens - 1) * k.further_token_share)
+        core_s = weights / (weights_per_s * hardware.scale("core"))
     # Attention strides through the KV cache: past the CPU's own, even a fast core waits each step.
-    uncached_bytes_per_s = CORE_UNCACHED_KV_BYTES_PER_S * hardware.scale("deep_attention")
-    waiting_s = read.size_bytes * uncached_share / uncached_bytes_per_s
-    return math.hypot(memory_s, (core_s / hardware.core_speed + waiting_s) / hardware.threads)
+    uncached_bytes_per_s = k.core_uncached_bytes_per_s * hardware.scale("deep_attention")
+    waiting_s = tokens * read.size_bytes * uncached_share / uncached_bytes_per_s
+    cores_s = (core_s / hardware.core_speed + waiting_s) / hardware.threads
+    return math.hypot(read.size_bytes / ram_bytes_per_s, cores_s)
 
 
-def card_seconds(read: Read, hardware: Hardware, index: int = 0) -> float:
+def card_seconds(read: Read, hardware: Hardware, index: int = 0, k: Coefficients = FITTED) -> float:
     gpu = hardware.gpus[min(index, len(hardware.gpus) - 1)]
-    memory_s = read.size_bytes / (gpu.bandwidth_gb_s * 1e9 * GPU_EFFICIENCY)
+    memory_s = read.size_bytes / (gpu.bandwidth_gb_s * 1e9 * k.gpu_efficiency)
     if read.kind == "kv":  # unpacking a quantized cache takes the time that its size saves
         memory_s *= max(1, 16 / tensor_type(read.type).bits) / hardware.scale("gpu_attention")
     else:
         memory_s /= hardware.scale("gpu")
-    flops_per_s = gpu.tflops * 1e12 * GPU_FLOPS_PER_FP32_FLOP * hardware.scale("gpu_compute")
+    flops_per_s = gpu.tflops * 1e12 * k.gpu_flops_per_fp32_flop * hardware.scale("gpu_compute")
     return max(memory_s, read.flops / flops_per_s)
 
 
-def with_range(tps: Callable[[Hardware], float], hardware: Hardware) -> tuple[float, float, float]:
-    """A speed, then the low and the high end that the doubt about each rate leaves it."""
-    middle = tps(hardware)
-    shifts = [_MODEL_SPREAD]
+def with_range(
+    figure: Callable[[Hardware], float], hardware: Hardware, model_spread: float = _MODEL_SPREAD
+) -> tuple[float, float, float]:
+    """A figure, then the low and the high end that the doubt about each rate leaves it."""
+    middle = figure(hardware)
+    shifts = [-RANGE_DEVIATIONS * model_spread, RANGE_DEVIATIONS * model_spread]
     for rate in RATES:
         factor = hardware.factor(rate)
-        slower, faster = (
-            tps(hardware.calibrated({rate: Factor(factor.value * math.exp(step), 0)}))
-            for step in (-factor.spread, factor.spread)
-        )
-        shifts.append(math.log(faster / slower) / 2)
-    width = math.exp(RANGE_DEVIATIONS * math.hypot(*shifts))
-    return rounded(middle), rounded(middle / width), rounded(middle * width)
+        for deviations in (-RANGE_DEVIATIONS, RANGE_DEVIATIONS):
+            value = factor.value * math.exp(deviations * factor.spread)
+            shifts.append(math.log(figure(hardware.calibrated({rate: Factor(value, 0)})) / middle))
+    down = math.hypot(*(shift for shift in shifts if shift < 0))
+    up = math.hypot(*(shift for shift in shifts if shift > 0))
+    return rounded(middle), rounded(middle / math.exp(down)), rounded(middle * math.exp(up))
 
 
 def rounded(value: float) -> float:

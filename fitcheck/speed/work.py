@@ -21,8 +21,23 @@ class Batch(Struct, frozen=True):
     reads: list[Read]
     splits: int
     card_operations: float
-    bus_bytes: float  # at any depth
-    bus_bytes_when_full: float  # on top of that: the cache and the attention mask
+    weights_bus_bytes: float = 0
+    bus_bytes: float = 0  # of all else, at any depth
+    bus_bytes_when_full: float = 0  # on top of that: the cache and the attention mask
+    lookups: list[Read] = []  # experts that a card looks for in its MoE cache
+
+
+class Round(Struct, frozen=True):
+    """One round of MTP, which gives a token and the drafts that are kept."""
+
+    drafts: int
+    acceptance: float
+    batches: list[Batch]
+
+
+class ExpertCache(Struct, frozen=True):
+    held_share: float = 0  # of the experts that it serves
+    cpu_share: float = 0  # of its misses, which the CPU computes in place of uploading them
 
 
 class Work(Struct, frozen=True):
@@ -32,9 +47,13 @@ class Work(Struct, frozen=True):
     cached_depth: int  # up to here, one layer's KV cache stays in the CPU's own cache
     decode: Batch
     prefill: Batch
+    round: Round | None = None
+    expert_cache: ExpertCache = ExpertCache()
+    is_pinned: bool = False  # the host's weights
 
     @classmethod
     def of(cls, loaded: Inspection) -> Self:
+        """What the trace alone tells. `work_of` adds what the flags do."""
         if not (loaded.decode and loaded.prefill):
             raise ValueError("a prediction needs a test load made with trace=True")
         # Slots with a cache each are traced together, a token for each.
@@ -84,8 +103,8 @@ def _batch(loaded: Inspection, trace: Trace, chats: int, tokens: int) -> Batch:
         reads=[_for_one_chat(read, chats, share) for read in trace.reads],
         splits=trace.splits,
         card_operations=operations * layers_on_cards / len(loaded.layer_devices),
-        bus_bytes=trace.bus_bytes["weights"]
-        + trace.bus_bytes["state"] / chats
+        weights_bus_bytes=trace.bus_bytes["weights"],
+        bus_bytes=trace.bus_bytes["state"] / chats
         + (trace.bus_bytes["activations"] - mask_bytes) * share,
         bus_bytes_when_full=trace.bus_bytes["kv"] / chats + mask_bytes * share,
     )
