@@ -8,7 +8,8 @@ from rich.table import Table
 
 from fitcheck.features.advise.results import Advice, LargestContext, Option, Speculation
 from fitcheck.report.console import ToCommand, table
-from fitcheck.report.plan import card_lines, generation_with_range, hardware_lines, tokens_per_s
+from fitcheck.report.plan import card_lines, generation_with_range, hardware_lines
+from fitcheck.report.verdict import tokens_per_s
 
 
 def print_advice(advice: Advice, out: Console, command: ToCommand) -> None:

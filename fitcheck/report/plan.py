@@ -1,15 +1,16 @@
-"""A plan as text: its memory, its predicted speed and its diagnosis."""
+"""A plan as text: its verdict, memory, predicted speed, diagnosis and commands."""
 
 from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
 
-from fitcheck.features.plan.correction import Diagnosis
-from fitcheck.features.plan.forecast import PredictedPlan
+from fitcheck.features.plan.forecast import NO_LENDING, PredictedPlan
 from fitcheck.features.plan.planner import Plan
+from fitcheck.features.plan.remedies import Diagnosis
 from fitcheck.planning.placement import Placement, layer_map
 from fitcheck.report.console import ToCommand, table
+from fitcheck.report.verdict import opening, speeds_text, tokens_per_s
 from fitcheck.speed.hardware import Hardware, Part
 from fitcheck.speed.model import Speed
 
@@ -32,33 +33,34 @@ _LEVEL = 1.1  # a smaller lead is within the model's error
 _FLAGS: dict[Part, str] = {"gpu": "--gpu", "ram": "--ram", "threads": "--threads", "pcie": "--pcie"}
 
 
-def print_plan(plan: Plan, out: Console, command: ToCommand) -> None:
+def print_plan(plan: PredictedPlan, out: Console, command: ToCommand) -> None:
+    """The verdict, the detail, then the commands. Scripts read the last line."""
     columns: dict[str, Placement] = {"stock": plan.stock, f"fitcheck ({plan.order})": plan}
     if plan.order == "user":
         columns = {"your flags": plan}
 
-    out.print(f"{plan.model}, context {plan.context:,}", style="bold", soft_wrap=True)
-    for line in card_lines(plan):
-        out.print(line, soft_wrap=True)
-    out.print()
+    first, *others = opening(plan)
+    out.print(first, style="bold green" if plan.verdict == "fits" else "bold red", soft_wrap=True)
+    out.print(*others, "", *card_lines(plan), sep="\n", soft_wrap=True)
     out.print(_memory_table(plan, columns))
-    out.print()
-    for line in _layer_maps(columns):
-        out.print(line, soft_wrap=True)
-    out.print()
-    if isinstance(plan, PredictedPlan):
-        print_prediction(plan, out)
-        out.print()
-    out.print(verdict(plan), style="green" if plan.fits else "red", soft_wrap=True)
-    print_notes(plan.notes, out)
-    diagnosis = plan.diagnosis if isinstance(plan, PredictedPlan) else Diagnosis([], None)
-    if isinstance(plan, PredictedPlan) and plan.lending:
-        out.print("\nWith lending, on a patched llama-server:\n")
-        out.print(command(plan.lending.args), soft_wrap=True)
-    if plan.fits or not diagnosis.corrected:
-        out.print("\nThe same placement on any llama-server, patched or not:\n")
-        out.print(command(plan.args), soft_wrap=True)
-    print_diagnosis(diagnosis, out, command)
+    out.print("", *_layer_maps(columns), "", sep="\n", soft_wrap=True)
+    _print_prediction(plan, out)
+    could_lend = plan.fits and plan.stage > 0
+    print_notes([note for note in plan.notes if could_lend or not note.startswith(NO_LENDING)], out)
+
+    commands = {}
+    for offer in (each for each in plan.offers if plan.order == "user" and not each.needs_patches):
+        commands["The command on offer, for any llama-server"] = offer.args
+    lent = [each.args for each in plan.offers if each.needs_patches]
+    lent += [plan.lending.args] if plan.lending and not plan.diagnosis.problems else []
+    if lent and plan.build_lends is not False:
+        commands["With lending, on a patched llama-server"] = lent[0]
+    if plan.fits or not plan.diagnosis.corrected:
+        whose = "Your own placement" if plan.order == "user" else "The plan"
+        commands[f"{whose}, on any llama-server, patched or not"] = plan.args
+    for heading, args in commands.items():
+        out.print(f"\n{heading}:", command(args), sep="\n", soft_wrap=True)
+    print_diagnosis(plan.diagnosis, out, command)
 
 
 def print_notes(notes: list[str], out: Console) -> None:
@@ -72,14 +74,19 @@ def print_diagnosis(diagnosis: Diagnosis, out: Console, command: ToCommand) -> N
     out.print()
     for problem in diagnosis.problems:
         out.print(f"Problem: {problem.message}", style="yellow", soft_wrap=True)
+    for way in diagnosis.ways_out:
+        speeds = speeds_text(way.predicted)
+        out.print(f"A way out: {' '.join(way.flags)} ({way.price}): {speeds}.", soft_wrap=True)
     if not (corrected := diagnosis.corrected):
-        out.print("\nNo other placement mends this. `fitcheck advise` tries smaller quants too.")
+        tried = f" Tried in vain: {', '.join(diagnosis.tried)}." * bool(diagnosis.tried)
+        out.print(f"\nNo correction was found.{tried}", soft_wrap=True)
         return
     out.print(f"\nCorrected: {'; '.join(corrected.changes)}.", soft_wrap=True)
     out.print(
         f"It fits with a context of {corrected.context:,}, and "
         f"{corrected.cpu_weights_mib:,.0f} MiB of weights and "
-        f"{corrected.cpu_kv_mib:,.0f} MiB of KV cache on the CPU (planned).",
+        f"{corrected.cpu_kv_mib:,.0f} MiB of KV cache on the CPU (planned): "
+        f"{speeds_text(corrected.predicted)} (predicted).",
         soft_wrap=True,
     )
     for problem in corrected.unsolved:
@@ -93,21 +100,6 @@ def card_lines(placement: Placement) -> Iterator[str]:
             f"{card.name} ({card.description}): "
             f"{card.free_mib:,.0f} MiB free, margin {card.margin_mib:,.0f} MiB"
         )
-
-
-def verdict(plan: Placement) -> str:
-    if not plan.fits:
-        return "Does not fit: " + "; ".join(
-            f"{card.name} is {card.missing_mib:,} MiB short, "
-            f"counting its margin of {card.margin_mib:,.0f} MiB (--fit-target)"
-            for card in plan.devices
-            if card.missing_mib
-        )
-    if plan.stage == 0 and not plan.cpu_kv_mib:
-        return "Fits, with nothing moved to the CPU."
-    if plan.cpu_kv_mib:
-        return f"Fits, with {plan.cpu_kv_mib:,.0f} MiB of KV cache on the CPU."
-    return "Fits, with no KV cache on the CPU."
 
 
 def _memory_table(plan: Plan, columns: dict[str, Placement]) -> Table:
@@ -142,44 +134,23 @@ def _layer_maps(columns: dict[str, Placement]) -> Iterator[str]:
     yield " " * 11 + "   ".join(legend)
 
 
-def print_prediction(plan: PredictedPlan, out: Console) -> None:
+def _print_prediction(plan: PredictedPlan, out: Console) -> None:
     prediction = plan.prediction
     curves = {"stock": prediction.stock, "fitcheck": plan.predicted}
     if prediction.stock == plan.predicted:
         curves = {"stock" if plan.lending else "": plan.predicted}
     if plan.lending:
         curves["lending"] = plan.lending.predicted
-    # Side by side, three curves of both would not fit 80 columns.
-    for phases in [["generation"], ["prefill"]] if len(curves) > 2 else [["generation", "prefill"]]:
-        headings = [f"{phase}\n{name}".strip() for phase in phases for name in curves]
-        speeds = table(f"Tokens/s, {prediction.label}", *headings)
-        for row in zip(*curves.values(), strict=True):
-            cells = [_cell(speed, phase) for phase in phases for speed in row]
-            speeds.add_row(f"at depth {row[0].depth:,}", *cells)
-        out.print(speeds)
-        out.print()
-    for line in [*_conclusions(plan), *_lending_lines(plan), *hardware_lines(prediction.hardware)]:
+    speeds = table(f"Tokens/s, {prediction.label}", *(name or "generation" for name in curves))
+    for row in zip(*curves.values(), strict=True):
+        speeds.add_row(f"at depth {row[0].depth:,}", *map(generation_with_range, row))
+    for end in (0, -1):
+        prefills = (tokens_per_s(curve[end].pp) for curve in curves.values())
+        speeds.add_row(f"prefill at {plan.predicted[end].depth:,}", *prefills)
+    out.print(speeds)
+    out.print()
+    for line in [*_conclusions(plan), *hardware_lines(prediction.hardware)]:
         out.print(line, soft_wrap=True)
-
-
-def _cell(speed: Speed, phase: str) -> str:
-    return generation_with_range(speed) if phase == "generation" else tokens_per_s(speed.pp)
-
-
-def _lending_lines(plan: PredictedPlan) -> Iterator[str]:
-    if plan.lending:
-        first = plan.lending.tiers[0]
-        pairs = zip(plan.lending.predicted, plan.prediction.stock, strict=True)
-        gains = [ours.tg / stock.tg for ours, stock in pairs]
-        yield (
-            f"With lending, {first.lent_mib:,.0f} MiB of the CPU's weights run on the card up to "
-            f"{first.cells:,} tokens (planned), and generation is predicted at {min(gains):.2f} "
-            f"to {max(gains):.2f} times stock's."
-        )
-
-
-def tokens_per_s(value: float) -> str:
-    return f"{value:,.{0 if value >= 20 else 1 if value >= 1 else 2}f}"
 
 
 def generation_with_range(speed: Speed) -> str:

@@ -1,129 +1,161 @@
-"""The nearest command line with nothing wrong: ever larger changes, each test-loaded."""
+"""The nearest command line with nothing wrong: ever larger changes, each test-loaded.
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+The context is cut only once no placement holds it, and then no further than needed.
+"""
 
-from msgspec import Struct, structs
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 
-from fitcheck.engine import HOST, Fit, Inspection
-from fitcheck.engine.flags import PLACEMENT_FLAGS, SMALLEST_CONTEXT
+from fitcheck.engine import HOST, Inspection
+from fitcheck.engine.flags import PLACEMENT_FLAGS
 from fitcheck.errors import FitcheckError
-from fitcheck.features.plan.diagnosis import Problem, explained, symptoms
-from fitcheck.features.plan.typos import Mended, mend_patterns
-from fitcheck.planning.overrides import Override, overrides_of, pattern, with_overrides
+from fitcheck.features.plan import searches
+from fitcheck.features.plan.diagnosis import STOPPING, Problem, symptoms
+from fitcheck.features.plan.typos import Mended
+from fitcheck.planning.overrides import Override, pattern, with_overrides
 from fitcheck.planning.placed import Placed, place
-from fitcheck.planning.placement import Placement, is_ffn
-from fitcheck.planning.ram import missing_ram_bytes
+from fitcheck.planning.placement import is_ffn
+from fitcheck.planning.ram import RamUse
 from fitcheck.planning.request import Request
 from fitcheck.units import MIB
 
 _REFITTED = "--fit chose the placement"
 
-_MAX_FITS = 6
 
-
-class Correction(Placement, frozen=True, kw_only=True):
+@dataclass(frozen=True)
+class Attempt:
+    placed: Placed
     changes: list[str]
     unsolved: list[Problem]
 
 
-class Diagnosis(Struct, frozen=True):
-    problems: list[Problem]
-    corrected: Correction | None  # None where nothing is wrong, or no change of flags helps
+@dataclass
+class Corrector:
+    given: Placed
+    mended: Mended
+    found: list[Problem]  # the symptoms of `given`
+    best: Attempt | None = None
+    tried: list[str] = field(default_factory=list)
 
+    def run(self) -> Attempt | None:
+        """The smallest change that solves the most. One that does not fit is no correction."""
+        request, loaded = self.given.request, self.given.loaded
+        if request.settings.context or not request.line.is_off("-fit"):  # else nobody chose it
+            request = request.with_("-c", str(loaded.context))
+        any(self._attempts(request))
+        return self.best
 
-@dataclass(frozen=True)
-class _Attempt:
-    request: Request
-    overrides: list[Override]
-    changes: list[str]
-    refits: bool = True
+    def _attempts(self, request: Request) -> Iterator[bool]:
+        """After each attempt, whether all is solved."""
+        loaded, kinds = self.given.loaded, {problem.kind for problem in self.found}
+        overrides, changes = self.mended.overrides, self.mended.changes
+        own = request.changed(with_overrides(request.line, overrides)) if changes else request
+        if kinds == {"host-ram"} and not changes:
+            yield self._judge(self.given, [])
+        if changes and request.line.has("-ngl"):
+            yield self._judge(place(own, trace=True), changes)
+        if kinds & {"over-budget", "lora", "idle-card"}:
+            yield from self._in_own_terms(own, changes)
+        if changes or request.settings.user_placed or kinds & {"over-budget", "lora"}:
+            yield self._refit(request, overrides, changes)
 
-    def then(self, change: str, **fields: object) -> "_Attempt":
-        return replace(self, changes=[*self.changes, change], **fields)  # type: ignore[arg-type]
+        if kinds & {"flash-attention-off", "cache-on-bus"}:
+            if (narrowed := _only_ffn(overrides, loaded)) != overrides:
+                only_ffn = [*changes, "your overrides move only FFN weights"]
+                yield self._refit(request, narrowed, only_ffn)
+            if request.line.is_off("-kvo"):
+                request = request.without("-kvo")
+                changes = [*changes, "the cache is back on the card"]
+                yield self._refit(request, overrides, changes)
+        if overrides:
+            changes = [*changes, "your overrides are gone"]
+            yield self._refit(request, [], changes)
+        if "flash-attention-off" in kinds:
+            with_flash = [*changes, "-fa on keeps flash attention"]
+            yield self._refit(request.with_("-fa", "on"), [], with_flash)
 
+        free = request.without(*PLACEMENT_FLAGS)
+        if self._is_stopped and len(loaded.cards) > 1:
+            yield self._balance(free, changes, may_drop_layers=True)
+        if self._is_stopped:
+            yield self._shorten(free, changes)
 
-def diagnose(placed: Placed) -> Diagnosis:
-    """Judge a placement whose test load was traced. Only a problem costs further loads."""
-    request, loaded = placed.request, placed.loaded
-    mended = mend_patterns(request)
-    found = symptoms(request, loaded)
-    problems = [*mended.problems, *explained(found, request, loaded)]
-    if not problems:
-        return Diagnosis([], None)
-    return Diagnosis(problems, _correct(request, loaded, mended, found))
+    def _in_own_terms(self, own: Request, changes: list[str]) -> Iterator[bool]:
+        """Another count for the user's own -ncmoe or -ncffn, or another split of the layers."""
+        loaded = self.given.loaded
+        counts = range(len(loaded.layer_devices) + 1)
+        for argument in own.line.only("-ncmoe", "-ncffn").arguments[-1:]:
+            flag = argument.flag
+            self.tried.append(f"other counts for {flag}")
+            if (count := searches.first_count(own, flag, counts)) is not None:
+                counted = own.changed(searches.with_count(own.line, flag, count))
+                change = f"{flag} {count} replaces {flag} {argument.values[0]}"
+                yield self._judge(place(counted, trace=True), [*changes, change])
+        if len(loaded.cards) > 1 and not loaded.fits and HOST not in loaded.layer_devices:
+            yield self._balance(own, changes, may_drop_layers=False)
 
+    def _balance(self, request: Request, changes: list[str], *, may_drop_layers: bool) -> bool:
+        self.tried.append("other splits among the cards")
+        n_cards = len(self.given.loaded.cards)
+        with suppress(FitcheckError):
+            if placed := searches.balanced(request, n_cards, may_drop_layers=may_drop_layers):
+                flags = placed.line.only(*["-ngl"] * may_drop_layers, "-ts").words
+                change = f"{' '.join(flags)} shares the layers out anew"
+                return self._judge(placed, [*changes, change])
+        return False
 
-def _correct(
-    request: Request, loaded: Inspection, mended: Mended, found: list[Problem]
-) -> Correction | None:
-    """The smallest change that solves the most. One that does not fit is no correction."""
-    best = None
-    was_idle = any(problem.kind == "idle-card" for problem in found)
-    n_unsolved = len(mended.problems) + len(found)
-    for attempt in _attempts(request, loaded, mended, found):
-        try:
-            placed = _place(attempt, loaded)
-        except FitcheckError:  # such as a quantized cache in a placement without flash attention
-            continue
+    def _refit(self, request: Request, overrides: list[Override], changes: list[str]) -> bool:
+        self.tried.append("--fit's placement")
+        change = _REFITTED + " around your overrides" * bool(overrides)
+        with suppress(FitcheckError):  # such as a quantized cache without flash attention
+            placed = searches.refit(request, overrides, self.given.loaded)
+            return self._judge(placed, [*changes, change])
+        return False
+
+    def _shorten(self, request: Request, changes: list[str]) -> bool:
+        self.tried.append("shorter contexts")
+        loaded = self.given.loaded
+
+        @cache
+        def placed_for(context: int) -> Placed | None:
+            with suppress(FitcheckError):
+                placed = searches.refit(request.with_("-c", str(context)), [], loaded)
+                if placed.loaded.fits and not placed.missing_ram_bytes:
+                    return placed
+            return None
+
+        if placed_for(searches.CONTEXT_STEP):
+            context = searches.longest_context(loaded.context, lambda n: bool(placed_for(n)))
+            if context and (placed := placed_for(context)):
+                change = f"the context is cut to {context:,}, the longest that was found to fit"
+                return self._judge(placed, [*changes, change, _REFITTED])
+        return False
+
+    def _judge(self, placed: Placed, changes: list[str]) -> bool:
+        ram = RamUse.of(placed.request, placed.loaded)
+        if 0 <= ram.left_bytes < ram.prompt_cache_bytes:
+            flag = ("--cache-ram", str(ram.left_bytes // MIB))
+            placed = replace(placed, request=placed.request.with_(*flag))
+            placed = replace(placed, line=placed.line.with_(*flag))
+            changes = [*changes, f"{' '.join(flag)} keeps the prompt cache within the RAM"]
         # A mended pattern may idle the card, but it is what its author meant.
-        unsolved = symptoms(attempt.request, placed.loaded)
-        unsolved = [p for p in unsolved if p.kind != "idle-card" or was_idle]
-        if placed.loaded.fits and len(unsolved) < n_unsolved:
-            changes, n_unsolved = attempt.changes, len(unsolved)
-            if attempt.refits:
-                changes = [*changes, _REFITTED + " around your overrides" * bool(attempt.overrides)]
-            best = Correction(
-                **structs.asdict(placed.placement), changes=changes, unsolved=unsolved
-            )
-        if not n_unsolved:
-            break
-    return best
+        was_idle = any(problem.kind == "idle-card" for problem in self.found)
+        left = symptoms(placed.request, placed.loaded)
+        left = [problem for problem in left if problem.kind != "idle-card" or was_idle]
+        before = self.best.unsolved if self.best else [*self.mended.problems, *self.found]
+        if placed.loaded.fits and _gravity(left) < _gravity(before):
+            self.best = Attempt(placed, changes, left)
+        return placed.loaded.fits and not left
+
+    @property
+    def _is_stopped(self) -> bool:
+        return bool(_gravity(self.best.unsolved if self.best else self.found)[0])
 
 
-def _attempts(
-    request: Request, loaded: Inspection, mended: Mended, found: list[Problem]
-) -> Iterator[_Attempt]:
-    kinds = {problem.kind for problem in found}
-    if request.settings.context or not request.line.is_off("-fit"):  # else nobody chose it
-        request = request.with_("-c", str(loaded.context))
-    attempt = _Attempt(request, mended.overrides, mended.changes)
-    if mended.problems and request.line.has("-ngl"):
-        yield replace(attempt, refits=False)
-    if mended.problems or request.settings.user_placed or kinds & {"over-budget", "lora"}:
-        yield attempt
-
-    if kinds & {"flash-attention-off", "cache-on-bus"}:
-        if (narrowed := _only_ffn(attempt.overrides, loaded)) != attempt.overrides:
-            yield attempt.then("your overrides move only FFN weights", overrides=narrowed)
-        if request.line.is_off("-kvo"):
-            on_card = request.without("-kvo")
-            attempt = attempt.then("the cache is back on the card", request=on_card)
-            yield attempt
-    if attempt.overrides:
-        attempt = attempt.then("your overrides are gone", overrides=[])
-        yield attempt
-    if "flash-attention-off" in kinds:
-        yield attempt.then(
-            "-fa on keeps flash attention", request=attempt.request.with_("-fa", "on")
-        )
-
-    if "over-budget" in kinds:
-        shorter = attempt.request.without("-c")
-        yield attempt.then("the context is as long as --fit allows", request=shorter)
-    for context in _halved_contexts(loaded, missing_ram_bytes(request, loaded)):
-        shorter = attempt.request.with_("-c", str(context))
-        yield attempt.then("the context is shorter", request=shorter)
-
-
-def _halved_contexts(loaded: Inspection, missing_bytes: int) -> Iterator[int]:
-    """Those worth a fit: a context can give back no more than its share of the buffers."""
-    buffers_bytes = sum(device.cache_bytes + device.compute_bytes for device in loaded.memory)
-    context = loaded.context
-    while missing_bytes and (context := context // 2) >= SMALLEST_CONTEXT:
-        if buffers_bytes * (1 - context / loaded.context) >= missing_bytes:
-            yield context
+def _gravity(problems: list[Problem]) -> tuple[int, int]:
+    return sum(problem.kind in STOPPING for problem in problems), len(problems)
 
 
 def _only_ffn(overrides: list[Override], loaded: Inspection) -> list[Override]:
@@ -138,56 +170,3 @@ def _only_ffn(overrides: list[Override], loaded: Inspection) -> list[Override]:
         elif kept:
             narrowed.append(Override(pattern(kept), HOST))
     return narrowed
-
-
-def _place(attempt: _Attempt, original: Inspection) -> Placed:
-    request = attempt.request
-    if not attempt.refits:
-        return place(request.changed(with_overrides(request.line, attempt.overrides)), trace=True)
-
-    return _refit(request, attempt.overrides, original)
-
-
-def _refit(request: Request, overrides: Sequence[Override], original: Inspection) -> Placed:
-    """Fit behind `overrides`, which --fit itself refuses to do, and with room for any LoRA.
-
-    The fit does not know that the overrides free memory too, so it runs again with its margin
-    lowered by what they were seen to free, until that no longer changes its answer.
-    """
-
-    def reserve(loaded: Inspection) -> list[int]:
-        sizes_bytes = request.lora_bytes(loaded)
-        return [sizes_bytes[card.name] for card in loaded.cards]
-
-    def fit_with(offsets_bytes: list[int]) -> Fit:
-        cards = zip(original.cards, offsets_bytes, strict=True)
-        margins_mib = [math.ceil((card.margin_bytes + offset) / MIB) for card, offset in cards]
-        return free.with_("-fitt", ",".join(map(str, margins_mib or [0]))).fit()
-
-    def unused_bytes(placed: Placed) -> tuple[bool, int]:
-        cards = zip(placed.loaded.cards, reserve(placed.loaded), strict=True)
-        rooms_bytes = [card.room_bytes - kept_bytes for card, kept_bytes in cards]
-        return min(rooms_bytes, default=0) < 0, abs(sum(rooms_bytes))
-
-    free = request.without(*PLACEMENT_FLAGS)
-    offsets_bytes = reserve(original)
-    if free.settings.context == 0:  # only with -c does the fit test what it returns
-        free = free.with_("-c", str(fit_with(offsets_bytes).context))
-
-    tried: dict[tuple[str, ...], Placed] = {}
-    for _ in range(_MAX_FITS):
-        fit = fit_with(offsets_bytes)
-        if tuple(fit.flags) in tried:
-            break
-        alone = free.pinned(fit)
-        line = with_overrides(alone, [*overrides, *overrides_of(alone)]).with_("-fit", "off")
-        loaded = free.inspect(line, trace=True)
-        tried[tuple(fit.flags)] = Placed(request, line, loaded, fit.test_loads)
-
-        unaided = free.inspect(alone) if overrides else loaded
-        cards = zip(loaded.cards, unaided.cards, reserve(loaded), strict=True)
-        latest_bytes = [kept + ours.total_bytes - its.total_bytes for ours, its, kept in cards]
-        if latest_bytes == offsets_bytes:
-            break
-        offsets_bytes = latest_bytes
-    return min(tried.values(), key=unused_bytes)

@@ -10,7 +10,7 @@ from fitcheck.engine import HOST, Inspection, Memory
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import OVERRIDE_FLAGS, SPECULATION_FLAGS
 from fitcheck.planning.overrides import placement_flags
-from fitcheck.planning.ram import missing_ram_bytes, shared_bytes
+from fitcheck.planning.ram import SYSTEM_BYTES, RamUse
 from fitcheck.planning.request import Request
 from fitcheck.units import MIB
 
@@ -26,6 +26,8 @@ Kind = Literal[
     "host-ram",
     "idle-card",
 ]
+
+STOPPING = frozenset({"over-budget", "lora", "host-ram"})  # the others only slow it
 
 _TOO_MUCH_ON_BUS_BYTES = 16 * MIB  # a millisecond a token, on a usual link
 _WORTH_RETURNING_BYTES = 256 * MIB
@@ -124,15 +126,25 @@ def _bus(request: Request, loaded: Inspection) -> Iterator[Problem]:
 
 
 def _host_ram(request: Request, loaded: Inspection) -> Iterator[Problem]:
-    if missing_bytes := missing_ram_bytes(request, loaded):
-        needs = f"The host's share is {mib(loaded.host.total_bytes)}"
-        if its_bytes := shared_bytes(request, loaded):
-            needs += f", and the integrated GPU takes its {mib(its_bytes)} from the same RAM"
-        message = (
-            f"{needs}. That is {mib(missing_bytes)} more than the {mib(request.rig.ram_bytes)} of "
-            "RAM (--host-ram), so the server would read from disk for every token, or be killed."
-        )
-        yield Problem.short("host-ram", message, missing_bytes)
+    ram = RamUse.of(request, loaded)
+    if (missing_bytes := ram.prompt_cache_bytes - ram.left_bytes) <= 0:
+        return
+    parts = {
+        "the load": ram.load_bytes,
+        "the integrated GPU": ram.shared_bytes,
+        "the system, as assumed": SYSTEM_BYTES,
+        "the server's prompt cache (--cache-ram)": ram.prompt_cache_bytes,
+    }
+    needs = ", ".join(
+        f"{mib(size_bytes)} for {part}" for part, size_bytes in parts.items() if size_bytes
+    )
+    when = "once past chats have filled that cache, " * (ram.left_bytes >= 0)
+    message = (
+        f"It takes {needs}. That is {mib(missing_bytes)} more than the "
+        f"{mib(ram.installed_bytes)} of RAM (--host-ram), so {when}the server would read from "
+        "disk for every token, or be killed."
+    )
+    yield Problem.short("host-ram", message, missing_bytes)
 
 
 def _idle(request: Request, loaded: Inspection) -> Iterator[Problem]:

@@ -5,12 +5,15 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from fitcheck.engine import Inspection
+from fitcheck.engine.flags import PLACEMENT_FLAGS
 from fitcheck.errors import BadInputError
-from fitcheck.features.plan.correction import Diagnosis, diagnose
+from fitcheck.features.plan.offers import WORTHWHILE_GAIN, Offer, difference, offer
 from fitcheck.features.plan.planner import Plan, plan_of
+from fitcheck.features.plan.remedies import Diagnosis, at_both_ends, diagnose
+from fitcheck.features.plan.searches import refit
 from fitcheck.planning.placed import Loan, Placed, command_notes, place
 from fitcheck.planning.request import Request
+from fitcheck.speed.flagged import MTP_ACCEPTANCE, work_of
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.machine import hardware_for
 from fitcheck.speed.model import (
@@ -18,12 +21,14 @@ from fitcheck.speed.model import (
     crossover_depth,
     generation_tps,
     rounded,
-    seconds,
     speed_of,
+    token_seconds,
 )
 from fitcheck.speed.work import Work
 from fitcheck.units import to_mib
 
+Verdict = Literal["fits", "does not fit", "does not run well"]
+NO_LENDING = "No lending"  # how a note on that begins
 ORDERS = ("ffn", "layers", "ffn-only", "weights")  # in a tie, the first wins
 
 
@@ -59,6 +64,10 @@ class PredictedPlan(Plan, frozen=True, kw_only=True):
     prediction: Prediction
     diagnosis: Diagnosis
     lending: PredictedLending | None = None
+    verdict: Verdict
+    now: list[Speed]  # of the user's placement, or else stock's; empty if that cannot start
+    offers: list[Offer]  # those that are faster than now at some depth
+    build_lends: bool | None  # None without --llama-bin
 
 
 def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
@@ -67,7 +76,7 @@ def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
     ours = place(request, trace=True)
     stock = ours.stock
     context = ours.loaded.sequence_context
-    notes = [*request.rig.notes(), *_notes(ours.loaded, depth)]
+    notes = [*request.rig.notes(), *_notes(ours, depth)]
     choice = None
     to_lend = ours  # --depth chooses for builds that cannot lend
     if depth is not None:
@@ -80,36 +89,87 @@ def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
             ours = placed[order]
 
     plan = plan_of(ours, stock)
-    diagnosis = diagnose(ours)
+    diagnosis, corrected = diagnose(ours, hardware)
     notes += command_notes(request, [diagnosis.corrected or plan])
     depths = sorted({*usual_depths(context), depth or 0})
     lending, lending_notes = _lending(to_lend, hardware, depths)
     notes += lending_notes
+    can_start = all(card.total_bytes <= card.free_bytes for card in stock.loaded.cards)
+    now = stock if can_start else None
+    offers = [] if diagnosis.problems else _offers(ours, to_lend, now, hardware)
+    if corrected:
+        offers = list(_lent_offer(corrected, corrected, now, hardware))
     return PredictedPlan(
         **structs.asdict(structs.replace(plan, notes=list(dict.fromkeys(plan.notes + notes)))),
         predicted=[speed_of(ours, hardware, each) for each in depths],
         prediction=Prediction(
             hardware=hardware,
             stock=[speed_of(stock, hardware, each) for each in depths],
-            crossover_depth=crossover_depth(Work.of(ours.loaded), Work.of(stock.loaded), hardware),
+            crossover_depth=crossover_depth(work_of(ours), work_of(stock), hardware),
             choice=choice,
         ),
         diagnosis=diagnosis,
         lending=lending,
+        verdict=_verdict(ours, diagnosis),
+        now=at_both_ends(stock, hardware) if can_start else [],
+        offers=offers,
+        build_lends=request.rig.can_lend,
     )
+
+
+def _verdict(placed: Placed, diagnosis: Diagnosis) -> Verdict:
+    if not placed.loaded.fits:
+        return "does not fit"
+    lacks_ram = any(problem.kind == "host-ram" for problem in diagnosis.problems)
+    return "does not run well" if lacks_ram else "fits"
+
+
+def _offers(ours: Placed, to_lend: Placed, now: Placed | None, hardware: Hardware) -> list[Offer]:
+    """The fitted placement, then the same with lending. The user's own is fitted afresh."""
+    request, before = ours.request, now or ours
+    if request.settings.user_placed:
+        free = request.without(*PLACEMENT_FLAGS).with_("-c", str(ours.loaded.context))
+        if ours.is_on_card or free.settings.user_placed:
+            return []
+        ours = to_lend = refit(free, [], ours.loaded)
+    if not ours.loaded.fits or ours.missing_ram_bytes:
+        return []
+    ends = [0, ours.loaded.sequence_context]
+    plain = offer(difference(ours, before), lambda _: ours, now, hardware, ends)
+    found = [plain, *_lent_offer(to_lend, ours, now, hardware)]
+    return [each for each in found if each.is_faster or not now]
+
+
+def _lent_offer(
+    placed: Placed, unlent: Placed, now: Placed | None, hardware: Hardware
+) -> Iterator[Offer]:
+    """Where lending is worth a patched build, beside what any build can run."""
+    ends = [0, placed.loaded.sequence_context]
+    if _may_lend(placed.request) and not (loan := Loan.of(placed, ends)).lending.obstacle:
+        lent_mib = to_mib(loan.lending.tiers[0].size_bytes)
+        change = (
+            f"with --kv-lend on, the unused KV cache holds up to {lent_mib:,.0f} MiB of weights"
+        )
+        lent = offer(change, loan.placed_at, now, hardware, ends)
+        if lent.predicted[0].tg >= WORTHWHILE_GAIN * speed_of(unlent, hardware, 0).tg:
+            yield lent
+
+
+def _may_lend(request: Request) -> bool:
+    return request.asks_to_lend or not request.line.has("--kv-lend")
 
 
 def _lending(
     placed: Placed, hardware: Hardware, depths: list[int]
 ) -> tuple[PredictedLending | None, list[str]]:
     """The prediction, or a note on why there is none."""
-    if placed.request.line.has("--kv-lend") and not placed.request.asks_to_lend:
-        return None, ["No lending, as you asked. On a patched build, add --kv-lend off again."]
+    if not _may_lend(placed.request):
+        return None, [f"{NO_LENDING}, as you asked. On a patched build, add --kv-lend off again."]
     if not placed.placement.fits:
-        return None, ["No lending: it starts from a placement that fits."]
+        return None, [f"{NO_LENDING}: it starts from a placement that fits."]
     loan = Loan.of(placed, depths)
     if loan.lending.obstacle:
-        return None, [f"No lending: {loan.lending.obstacle}."]
+        return None, [f"{NO_LENDING}: {loan.lending.obstacle}."]
     tiers = [LentTier(tier.cells, to_mib(tier.size_bytes)) for tier in loan.lending.tiers]
     speeds = [speed_of(loan.placed_at(depth), hardware, depth) for depth in depths]
     return PredictedLending(loan.placed.placement.args, tiers, speeds), list(_fading_notes(placed))
@@ -121,11 +181,14 @@ def _fading_notes(placed: Placed) -> Iterator[str]:
         yield "With these flags idle chats stay in the KV cache, so lending's gain fades with use."
 
 
-def _notes(loaded: Inspection, depth: int | None) -> Iterator[str]:
+def _notes(placed: Placed, depth: int | None) -> Iterator[str]:
+    loaded = placed.loaded
     if (depth or 0) > loaded.sequence_context:
         yield f"--depth is past this context, so {loaded.sequence_context:,} stands in for it."
-    if any(device.draft_bytes for device in loaded.memory):
-        yield "The predicted speeds leave out what speculation gains."
+    if (speculation := placed.request.speculation) == "MTP":
+        yield f"The predicted speeds assume that {MTP_ACCEPTANCE:.0%} of MTP's drafts are accepted."
+    elif speculation:
+        yield f"The predicted speeds leave out what {speculation} gains."
 
 
 def usual_depths(context: int) -> list[int]:
@@ -144,7 +207,7 @@ def _place_in(request: Request, order: str) -> Placed:
 
 def _choose(placed: dict[str, Placed], hardware: Hardware, depth: int) -> tuple[str, Choice]:
     fitting = {order: each for order, each in placed.items() if each.loaded.fits} or placed
-    works = {order: Work.of(each.loaded) for order, each in fitting.items()}
+    works = {order: work_of(each) for order, each in fitting.items()}
     tg = {order: rounded(generation_tps(work, hardware, depth)) for order, work in works.items()}
     best = max(tg, key=lambda order: tg[order])
     reason = f"At depth {depth:,}, --fit-order {best} is predicted fastest"
@@ -156,7 +219,7 @@ def _choose(placed: dict[str, Placed], hardware: Hardware, depth: int) -> tuple[
 
 def _contrast(best: Work, rival: Work, rival_name: str, hardware: Hardware, depth: int) -> str:
     """Name the term of the model in which the rival loses most."""
-    ours, theirs = (seconds(work, work.decode, hardware, depth) for work in (best, rival))
+    ours, theirs = (token_seconds(work, hardware, depth) for work in (best, rival))
     causes = (
         "reading weights on the CPU",
         "attention on the CPU",

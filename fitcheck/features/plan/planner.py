@@ -80,10 +80,13 @@ def _notes(request: Request, loaded: Inspection) -> Iterator[str]:
         )
     if request.settings.user_placed:
         yield "Your flags set the placement, so --fit leaves it alone and this plan evaluates it."
-    if any(card.free_bytes % GIB == 0 for card in request.rig.cards):
+    rig = request.rig
+    is_stated = rig.stated.vram is not None or not (rig.stated.gpu or rig.devices)
+    for card in [card for card in rig.cards if is_stated and card.free_bytes % GIB == 0][:1]:
+        size_gib = card.free_bytes // GIB
         yield (
-            "--vram is free memory, and a 16 GB card never has 16 GiB free: the driver and the "
-            "desktop take their share. `llama-server --list-devices` shows what is left."
+            f"--vram is free memory, and a card of {size_gib} GB never has {size_gib} GiB free: "
+            "the driver and the desktop take their share. See `llama-server --list-devices`."
         )
     if any(card.margin_bytes < 0 for card in loaded.cards):
         yield "A negative --fit-target plans for more memory than the card reports as free."

@@ -8,6 +8,12 @@ from fitcheck.features.plan.diagnosis import Problem, mib
 from fitcheck.planning.overrides import Override, overrides_of, pattern
 from fitcheck.planning.request import Request
 
+# For a MoE model, stock --fit writes these for a range of layers, whether or not each has experts.
+_OF_STOCK_FIT = re.compile(
+    r"blk\\\.\d+\\\.ffn_(\(up\|down\|gate_up\|gate\)_\(ch\|\)exps"
+    r"|(\(gate(\|up)?\|gate_up\|down\)|down)\.\*)"
+)
+
 
 @dataclass
 class Mended:
@@ -22,7 +28,8 @@ def mend_patterns(request: Request) -> Mended:
     for override in overrides_of(request.line):
         matches = override.matches(sizes_bytes)
         strays = [match.string for match in matches or [] if _is_stray(match)]
-        if matches == []:
+        is_stock = request.header.key("expert_count") and _OF_STOCK_FIT.fullmatch(override.pattern)
+        if matches == [] and not is_stock:
             meant = _respelt(override, list(sizes_bytes))
             problem = Problem("pattern-matches-nothing", f"{override} matches no tensor.")
         elif matches and strays:

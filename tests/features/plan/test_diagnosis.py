@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import shlex
 
@@ -6,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from fitcheck.engine import HOST
-from fitcheck.features.plan.correction import diagnose
+from fitcheck.features.plan.remedies import diagnose
 from fitcheck.features.verify.shapes import cut_model
 from fitcheck.models import builtin_spec
 from fitcheck.models.projector import projector_skeleton
@@ -14,6 +15,7 @@ from fitcheck.models.spec import TensorGroup, Value
 from fitcheck.models.writer import write_skeleton
 from fitcheck.planning.overrides import overrides_of
 from fitcheck.planning.placed import place
+from fitcheck.speed.hardware import Hardware
 from fitcheck.units import MIB
 from tests.flow import read_request
 
@@ -28,7 +30,7 @@ def judge(engine):
     def run(name, flags, vram="3000MiB", host_ram="64GB"):
         words = [cut_model(name, 12), *shlex.split(flags)]
         request = read_request(engine, words, vram=vram, host_ram=host_ram)
-        diagnosis = diagnose(place(request, trace=True))
+        diagnosis, _ = diagnose(place(request, trace=True), Hardware())
         corrected = diagnosis.corrected
         replayed = corrected and engine.inspect(corrected.args, trace=True)
         assert not corrected or (replayed.fits and not corrected.unsolved)
@@ -56,7 +58,7 @@ def test_a_sound_command_costs_no_further_load(engine, monkeypatch, name, flags)
     placed = place(read_request(engine, words, vram="3200MiB", host_ram="64GB"), trace=True)
     for function in ("fit", "inspect"):
         monkeypatch.setattr(engine, function, None)
-    assert diagnose(placed).problems == []
+    assert diagnose(placed, Hardware())[0].problems == []
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,6 @@ def test_a_sound_command_costs_no_further_load(engine, monkeypatch, name, flags)
     [
         ("-ngl 99", None),
         ("-fit off", None),
-        ("-ncffn 1", "blk.0.ffn_gate.weight"),
         ("-ngl 99 -ot ffn_up=CPU", "blk.11.ffn_up.weight"),
         (r"-ot 'blk\.(9|10)\.ffn_.*=CPU'", "blk.10.ffn_down.weight"),
     ],
@@ -95,8 +96,11 @@ def test_a_split_by_hand_on_two_cards(judge):
 def test_a_context_that_no_placement_holds(judge):
     problems, corrected, loaded = judge(DENSE, "-c 128k -ub 4096 -fa off", "4000MiB")
     assert "Even with the layers on the CPU" in problems["over-budget"].message
-    assert "the context" in corrected.changes[0]
-    assert loaded.context < 131072
+    assert f"the context is cut to {loaded.context:,}" in corrected.changes[0]
+    assert judge(DENSE, f"-c {loaded.context} -ub 4096 -fa off", "4000MiB")[0] == {}
+    assert (
+        "over-budget" in judge(DENSE, f"-c {loaded.context + 256} -ub 4096 -fa off", "4000MiB")[0]
+    )
 
 
 @pytest.mark.parametrize("typed", ["ffn_upp", "ffn_(upp|dwn)", "FFN_UP", r"\\.ffn_up\\."])
@@ -190,12 +194,29 @@ def test_ram_that_cannot_hold_its_share(judge):
     assert judge(MOE, "-c 4k", host_ram=f"{1024 + problems['host-ram'].missing_mib}MiB")[0] == {}
 
 
+def test_the_prompt_cache_and_the_system_count_and_the_cache_gives_way_first(judge):
+    problems, corrected, loaded = judge(MOE, "-c 4k", host_ram="8GB")
+    left_mib = 8192 - 2048 - math.ceil(loaded.host.total_bytes / MIB)
+    assert problems["host-ram"].missing_mib == 8192 - left_mib
+    assert corrected.changes == [f"--cache-ram {left_mib} keeps the prompt cache within the RAM"]
+    assert judge(MOE, f"-c 4k --cache-ram {left_mib}", host_ram="8GB")[0] == {}
+
+
 def test_an_igpu_shares_the_ram(judge):
-    assert judge(DENSE, "-c 64k", "8GB", host_ram="4GB")[0] == {}
-    problems, _, loaded = judge(DENSE, "-c 64k", "8GB:igpu", host_ram="4GB")
+    flags = "-c 64k --cache-ram 0"
+    assert judge(DENSE, flags, "8GB", host_ram="6GB")[0] == {}
+    problems, _, loaded = judge(DENSE, flags, "8GB:igpu", host_ram="6GB")
     assert "integrated GPU" in problems["host-ram"].message
-    assert loaded.context == 32768
-    assert sum(device.total_bytes for device in loaded.memory) <= 4096 * MIB
+    assert 0 <= 4096 * MIB - sum(device.total_bytes for device in loaded.memory) < 16 * MIB
+
+
+@pytest.mark.parametrize(("name", "flag"), [(DENSE, "-ncffn"), (MOE, "--n-cpu-moe")])
+def test_a_count_that_is_too_small_becomes_the_least_that_fits(judge, name, flag):
+    _, corrected, _ = judge(name, f"-c 16k -ngl 99 {flag} 1")
+    count = int(corrected.args[corrected.args.index(flag) + 1])
+    assert corrected.changes == [f"{flag} {count} replaces {flag} 1"]
+    assert "-ot" not in corrected.args
+    assert "over-budget" in judge(name, f"-c 16k -ngl 99 {flag} {count - 1}")[0]
 
 
 @pytest.mark.parametrize("flags", ["-cmoe", "-ncmoe 12 -ngl 99", "-ot exps=CPU", "-ngl 2"])
@@ -227,7 +248,7 @@ def test_a_pasted_command_with_its_environment(cli):
     corrected = done.stdout.splitlines()[-1]
     plan = json.loads(cli("plan", corrected, "--vram", "3000MiB", "--json").stdout)
     assert (plan["fits"], plan["context"], plan["devices"][0]["name"]) == (True, 16384, "CUDA0")
-    assert plan["diagnosis"] == {"problems": [], "corrected": None}
+    assert (plan["diagnosis"]["problems"], plan["diagnosis"]["corrected"]) == ([], None)
     assert corrected.startswith("./llama-server ")
     assert "--port 9931" in corrected
 
