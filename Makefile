@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install demo test test-vulkan lint benchmark charts check-upstream patches-edit patches-export
+.PHONY: install wheel demo test test-vulkan test-floors lint benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -20,6 +20,10 @@ install: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
 	touch $@
 
+wheel: .venv/build-tools
+	@echo "Building a backend for each kind of processor. The first time takes about 20 minutes on 2 cores."
+	scripts/build-wheel
+
 demo: install
 	$(BIN)/fitcheck plan qwen3.8-27b-ud-q4_k_m --vram 15500MiB -c 60k
 
@@ -28,6 +32,9 @@ test: install
 
 test-vulkan: install
 	scripts/test-vulkan
+
+test-floors: install
+	$(BIN)/python scripts/check_floors.py
 
 lint: install
 	$(BIN)/ruff check .
