@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install wheel demo test test-vulkan test-floors lint benchmark charts check-upstream patches-edit patches-export
+.PHONY: install wheel demo test test-vulkan test-floors test-wheel lint benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -32,6 +32,9 @@ test: install
 
 test-vulkan: install
 	scripts/test-vulkan
+
+test-wheel:
+	scripts/test-wheel
 
 test-floors: install
 	$(BIN)/python scripts/check_floors.py
