@@ -10,7 +10,7 @@ from msgspec import structs
 
 from fitcheck.engine import HOST, Inspection
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.engine.flags import LENDING_BACKENDS, WITH_LENDING
+from fitcheck.engine.flags import LENDING_BACKENDS, PATCHED_FLAGS, WITH_LENDING
 from fitcheck.engine.results import Lending
 from fitcheck.planning.kernels import kernel_notes
 from fitcheck.planning.placement import Placement, summarise
@@ -105,7 +105,8 @@ def _build_notes(request: Request, placements: list[Placement]) -> Iterator[str]
     rig = request.rig
     if left_out := dict.fromkeys(rig.leaves_out(request.line.words)):
         yield f"Your build has no {', '.join(left_out)}, so the commands here do without."
-    if lacking := dict.fromkeys(flag for each in placements for flag in rig.lacks(each.args)):
+    lacked = (flag for each in placements for flag in rig.lacks(each.args))
+    if lacking := dict.fromkeys(flag for flag in lacked if flag not in PATCHED_FLAGS):
         yield f"Your build has no {', '.join(lacking)}: update llama.cpp for a command with that."
     is_partial = any(layer.on_cpu == "all" for each in placements for layer in each.layers)
     if is_partial and rig.counts_output_last:

@@ -28,7 +28,8 @@ _NEEDED = (
     *("--kv-lend", "--kv-unified-per-slot", "--moe-cache-mib", "--op-offload", "--rpc"),
     *("-mmdev", "--mmproj-offload", "--image-max-tokens", "--mtmd-batch-max-tokens"),
     *("-ctkd", "-ctvd", "-otd", "-cmoed", "-ncmoed", "-devd", "--spec-draft-n-ubatch"),
-    *("--lora", "--lora-scaled", "--control-vector-scaled", "--ple", "-dr", "--cors-origins"),
+    *("--lora", "--lora-scaled", "--control-vector-scaled", "--ple", "-dr"),
+    *("--cors-origins", "--models-preset"),
 )
 # The help lists the values that these take.
 _CHOICE_FLAGS = ("-ctk", "-ctv", "-ctkd", "-ctvd", "-sm", "--spec-type", "--reasoning-format")
