@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fitcheck.engine.builds import list_cards
+from fitcheck.engine.builds import lacks_architecture, list_cards
 from fitcheck.engine.server import serve
 
 FOLDERS = [Path(each) for each in os.environ.get("FITCHECK_TEST_BUILDS", "").split(":") if each]
@@ -45,6 +45,11 @@ def test_llama_bench_runs_with_flash_attention(cli, smollm2_model, folder):
     command += ["-p", "0", "-n", "1", "-r", "1", "-o", "json"]
     (run,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (run["flash_attn"], run["use_mmap"]) == (True, False)
+
+
+@each_build
+def test_a_build_says_which_architectures_it_lacks(folder):
+    assert [lacks_architecture(folder, name) for name in ("llama", "not-yet")] == [False, True]
 
 
 @each_build

@@ -94,6 +94,12 @@ def can_lend(bin_dir: Path) -> bool:
     return "--kv-lend" in _help_text(program_in(bin_dir))
 
 
+@cache
+def lacks_architecture(bin_dir: Path, architecture: str) -> bool:
+    """False also where the build cannot be asked."""
+    return "unknown model architecture" in _log_of_a_load(bin_dir, architecture)
+
+
 def help_of(bin_dir: Path, name: str = "llama-server") -> Help:
     """Empty where the program is missing, or its answer is not llama.cpp's list of flags."""
     program = program_in(bin_dir, name)
@@ -119,17 +125,17 @@ def _help_text_of(program: Path, _modified_ns: int) -> str:
     return _ask(program, "--help")
 
 
-def _log_of_a_load(bin_dir: Path) -> str:
+def _log_of_a_load(bin_dir: Path, architecture: str = "llama") -> str:
     """llama.cpp names the cards that it picks before it finds that a model is empty.
 
     --list-devices shows neither a card's type nor its bus address, which are what it picks by.
     llama-bench does the load, as it opens no port and reads no config file.
     """
-    key, architecture = b"general.architecture", b"llama"
+    key, value = b"general.architecture", architecture.encode()
     empty_model = struct.pack("<4sIQQQ", b"GGUF", 3, 0, 1, len(key)) + key
-    empty_model += struct.pack("<IQ", 8, len(architecture)) + architecture  # 8 is a string
+    empty_model += struct.pack("<IQ", 8, len(value)) + value  # 8 is a string
     with tempfile.TemporaryDirectory() as folder, suppress(BadInputError):
-        Path(folder, "empty.gguf").write_bytes(empty_model.ljust(96, b"\0"))
+        Path(folder, "empty.gguf").write_bytes(empty_model + bytes(-len(empty_model) % 32))
         done = _run(program_in(bin_dir, "llama-bench"), "-v", "-m", "empty.gguf", cwd=folder)
         return done.stdout + done.stderr
     return ""

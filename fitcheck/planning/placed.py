@@ -9,6 +9,7 @@ from typing import Self
 from msgspec import structs
 
 from fitcheck.engine import HOST, Inspection
+from fitcheck.engine.builds import lacks_architecture
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import LENDING_BACKENDS, PATCHED_FLAGS, WITH_LENDING
 from fitcheck.engine.results import Lending
@@ -102,7 +103,9 @@ def command_notes(request: Request, placements: Iterable[Placement]) -> Iterator
 
 def _build_notes(request: Request, placements: list[Placement]) -> Iterator[str]:
     """Where the user's build cannot do just what was planned."""
-    rig = request.rig
+    rig, architecture = request.rig, str(request.header.metadata["general.architecture"])
+    if rig.bin_dir and lacks_architecture(rig.bin_dir, architecture):
+        yield f"Your build is older than the architecture {architecture}: update llama.cpp first."
     if left_out := dict.fromkeys(rig.leaves_out(request.line.words)):
         yield f"Your build has no {', '.join(left_out)}, so the commands here do without."
     lacked = (flag for each in placements for flag in rig.lacks(each.args))

@@ -149,6 +149,12 @@ def test_another_missing_flag_is_dropped_with_a_note(rig_of, placed_on, tmp_path
     assert (tmp_path / "llama-server.asked").read_text().split().count("--help") == 1
 
 
+@pytest.mark.parametrize("log", ["unknown model architecture: 'llama'", "key not found in model"])
+def test_a_build_that_is_older_than_the_model_is_named(rig_of, placed_on, log):
+    notes = notes_of(placed_on(rig_of(vram="8GB", log=log), "-c 1k"))
+    assert ("older than the architecture llama" in notes) == log.startswith("unknown")
+
+
 def test_an_old_builds_ngl_leaves_out_the_output_layer(rig_of, placed_on):
     rig = rig_of(B5649, vram="2200MiB")
     fitted = placed_on(rig, "-c 1k --fit-order layers")
