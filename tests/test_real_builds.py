@@ -11,6 +11,7 @@ import pytest
 
 from fitcheck.engine.builds import lacks_architecture, list_cards
 from fitcheck.engine.server import serve
+from fitcheck.units import MIB
 
 FOLDERS = [Path(each) for each in os.environ.get("FITCHECK_TEST_BUILDS", "").split(":") if each]
 pytestmark = pytest.mark.skipif(not FOLDERS, reason="FITCHECK_TEST_BUILDS names no builds")
@@ -53,17 +54,20 @@ def test_a_build_says_which_architectures_it_lacks(folder):
 
 
 @each_build
-@pytest.mark.parametrize("order", ["ffn", "layers"])
-def test_a_card_holds_the_weights_and_cache_of_the_plan(cli, smollm2_model, folder, order):
+@pytest.mark.parametrize(("order", "cache"), [("ffn", "f16"), ("layers", "f16"), ("ffn", "q8_0")])
+def test_a_card_holds_the_weights_and_cache_of_the_plan(cli, smollm2_model, folder, order, cache):
     if not (cards := list_cards(folder).used):
         pytest.skip("this build finds no GPU")
     words = (smollm2_model, *FLAGS.split(), *VRAM, "--llama-bin", folder, "--fit-order", order)
-    plan = json.loads(printed(cli, *words, "--json"))
+    plan = json.loads(printed(cli, *words, "-ctk", cache, "-ctv", cache, "--json"))
     with serve([*plan["args"], "-v"], bin_dir=folder) as server:
-        log = server.log()
-    (planned,) = plan["devices"]
+        sizes = re.findall(rf"{cards[0].name} (model|KV) buffer size = +([\d.]+)", server.log())
+    (card,) = plan["devices"]
+    logged_mib = {kind: float(size) for kind, size in sizes}
+    planned_mib = {"model": card["weights_mib"], "KV": card["cache_mib"]}
+    print(f"{order}, {cache}: planned {planned_mib}, logged {logged_mib}")
     assert plan["cpu_weights_mib"] > 0
-    for kind, planned_mib in (("model", planned["weights_mib"]), ("KV", planned["cache_mib"])):
-        (logged_mib,) = re.findall(rf"{cards[0].name} {kind} buffer size = +([\d.]+) MiB", log)
-        print(f"{order}, {kind}: planned {planned_mib} MiB, logged {logged_mib} MiB")
-        assert float(logged_mib) == pytest.approx(planned_mib, abs=0.1)
+    # Today's quantized cache keeps two rotation matrices a layer, unlike b9222.
+    rotations_mib = 0 if cache == "f16" else 2 * 30 * 64 * 64 * 4 / MIB
+    without_mib = planned_mib | {"KV": planned_mib["KV"] - rotations_mib}
+    assert logged_mib in [pytest.approx(each, abs=0.011) for each in (planned_mib, without_mib)]

@@ -1,5 +1,6 @@
 """The machine that a command is about: its cards, its llama.cpp and its RAM."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from fitcheck.errors import BadInputError
 from fitcheck.planning import spelling
 from fitcheck.planning.gpus import Gpu, find_gpu, gpu_names, other_sizes
 from fitcheck.units import MIB, parse_size_bytes
+
+_SOFTWARE = re.compile("llvmpipe|SwiftShader")  # Vulkan drivers that compute on the CPU
 
 
 @dataclass(frozen=True)
@@ -170,7 +173,8 @@ class Rig:
 
     def _require_own_servers(self) -> None:
         """Plans for these builds hold. Timings of them would not be what they claim to be."""
-        if self.bin_dir and not self.devices:
+        is_cpu_only = all(_SOFTWARE.search(device.description) for device in self.devices)
+        if self.bin_dir and is_cpu_only:
             raise BadInputError(
                 f"--llama-bin: the llama-server in {self.bin_dir} finds no GPU, so it would run "
                 "every placement on the CPU alone; without --llama-bin, fitcheck's own build "
@@ -248,9 +252,10 @@ class Rig:
 
     def _notes_on_devices(self) -> Iterator[str]:
         vram = self.stated.vram
+        like = "Vulkan" if {card.kind for card in self.cards} == {"vulkan"} else "CUDA"
         yield (
             "The cards are those that your build lists. The buffers are those of fitcheck's "
-            "llama.cpp on a card like CUDA's; `fitcheck headroom` tests yours."
+            f"llama.cpp on a card like {like}'s; `fitcheck headroom` tests yours."
         )
         for device in self.devices:
             if vram is None and 2 * device.free_bytes < device.total_bytes:
@@ -287,14 +292,17 @@ class Rig:
 
 
 def _like(device: Device) -> Card:
+    kind = kind_of(device)
+    if kind == "discrete" and device.name.startswith("Vulkan"):
+        kind = "vulkan"  # it pads no rows, and splits its buffers
     free_bytes = max(1, device.free_bytes)
-    return Card(free_bytes, kind=kind_of(device), name=device.name, description=device.description)
+    return Card(free_bytes, kind=kind, name=device.name, description=device.description)
 
 
 def _stand_ins(listing: builds.Listing, vram: str | None) -> dict[str, Card]:
     """A simulated card by the name of each real one, with the size and kind that `vram` gives."""
     cards = {device.name: _like(device) for device in listing.listed}
-    if any(cards[device.name].kind == "discrete" for device in listing.used):
+    if any(kind_of(device) == "discrete" for device in listing.used):
         # An older build uses an integrated GPU beside a card, and ours would pass over it.
         igpus = (cards[each.name] for each in listing.used if kind_of(each) == "igpu")
         cards |= {card.name: replace(card, kind="discrete") for card in igpus}

@@ -185,6 +185,13 @@ def test_a_build_without_a_gpu_is_planned_for_and_never_timed(rig_of, help_text)
         label_of(rig)
 
 
+def test_a_vulkan_driver_that_computes_on_the_cpu_is_not_timed_as_a_card(rig_of):
+    rig = rig_of(B9222, "Vulkan0: llvmpipe (LLVM 15.0.6, 256 bits) (2048 MiB, 2048 MiB free)")
+    assert [card.kind for card in rig.cards] == ["vulkan"]
+    with pytest.raises(BadInputError, match="on the CPU alone"):
+        label_of(rig)
+
+
 def test_a_windows_build_gets_windows_paths(rig_of, tmp_path, monkeypatch):
     """The stand-in for wslpath knows one path each way."""
     script(
