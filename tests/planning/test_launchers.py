@@ -171,7 +171,7 @@ def test_a_preset_gives_the_flags_that_the_real_router_gives(folder, monkeypatch
     ours = {launch.name: read_launch(launch, {}).line for launch in launches}
 
     def meaning(line):
-        arguments = line.without("--host", "--port", "--alias", "-m").arguments
+        arguments = line.without("--host", "--port", "--alias", "--log-colors", "-m").arguments
         meant = {(a.option.flags[0], a.values, a.flag in a.option.negations) for a in arguments}
         return meant, [a.values for a in line.only("-ot", "-ncffn").arguments]
 
@@ -259,6 +259,7 @@ REFUSED = {
     "no such macro": ("a.yaml", "models: {m: {cmd: '${a} MARK'}}", r"uses \$\{a\}"),
     "a key twice": ("a.yaml", "models:\n a: {}\n a: {}", "line 3 repeats a key"),
     "tabs": ("a.yaml", "models:\n\ta: MARK", "line 2 .* never by tabs"),
+    "a fence": ("a.yaml", "```yaml\nmodels: {}\n```", "take out the lines"),
     "an alias": ("a.yaml", "apiKeys: [*MARK]\nmodels: {}", "line 1 is not YAML"),
     "a tag": ("a.yaml", "apiKeys: [!MARK a]\nmodels: {}", "line 1 has a YAML tag"),
     "a wrong shape": ("a.yaml", "models: [MARK]", r"\$\.models"),

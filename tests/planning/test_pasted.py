@@ -182,7 +182,7 @@ def test_a_variable_that_was_quoted_by_itself_is_one_still():
 @pytest.mark.parametrize(
     ("typed", "printed"),
     [
-        (r"bin\llama-server.exe -m models\a.gguf --temp 1.0^" "\n --api-key %KEY%", None),
+        (r"bin\llama-server.exe -m models\a.gguf --temp 1.0^" '\n --api-key "%KEY%"', None),
         (r'start "llama-server" /affinity FF bin\llama-server.exe -m models\a.gguf', None),
         (r".\llama-server.exe -m models\a.gguf --api-key $env:KEY", r"'models\a.gguf'"),
     ],

@@ -32,7 +32,7 @@ class _EnvFile(Struct):
 
 
 class _Service(Struct):
-    image: str = ""
+    image: str | None = None
     entrypoint: str | list[str] | None = None
     command: str | list[str] | None = None
     environment: dict[str, str | None] | list[str] | None = None
@@ -103,7 +103,7 @@ def _launch(service: _Service, scope: Scope, environment: Mapping[str, str]) -> 
     variables |= {n: expanded(f"${{{n}:-}}" if v is None else v) for n, v in given.items()}
 
     is_ours = re.search(r"llama-server|\.gguf|LLAMA_ARG_", " ".join([*words, *variables]))
-    if not (is_ours or IMAGE.search(service.image)):
+    if not (is_ours or IMAGE.search(service.image or "")):
         return None
     volumes = [
         re.sub("^~", "${HOME}", v if isinstance(v, str) else f"{v.source}:{v.target}")

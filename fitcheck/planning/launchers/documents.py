@@ -17,6 +17,12 @@ from fitcheck.units import MIB
 MAX_FILE_BYTES = MIB
 MAX_VALUES = 200_000  # with every alias written out
 
+_HINTS = {
+    "\t": "YAML is indented by spaces, never by tabs",
+    "\N{NO-BREAK SPACE}": "retype the no-break spaces that came with pasted text",
+    "```": "take out the lines of ```",
+}
+
 Shape = TypeVar("Shape")
 
 
@@ -49,8 +55,8 @@ def load_yaml(text: str) -> object:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = re.sub(r" ['\"].{2,}['\"]", "", error.problem or "")
-        if "\t" in "".join(text.split("\n")[line - 1 : line]):
-            cause += "; YAML is indented by spaces, never by tabs"
+        nearby = "\n".join(text.split("\n")[max(0, line - 2) : line])
+        cause += next((f"; {hint}" for sign, hint in _HINTS.items() if sign in nearby), "")
         raise BadInputError(f"line {line} is not YAML: {cause}") from None
     except yaml.YAMLError:
         raise BadInputError("it holds characters that YAML forbids") from None

@@ -74,7 +74,7 @@ def _flags(section: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
             yield option.flags[0] if option else flag, [flag, value]
             continue
         if value not in ("", *ON, *OFF):
-            raise BadInputError(f"{key} is a switch, and llama-server reads only true or false")
+            raise BadInputError(f"{key} takes only true or false, in lower case and without quotes")
         if not option:
             opposite = RETIRED_SWITCHES[flag]
             meant = opposite if value in OFF else flag

@@ -107,7 +107,7 @@ def arguments(line: str) -> list[str]:
 
 def argument(word: str) -> str:
     """What `arguments` reads as this word, in quotes wherever cmd would act on a character."""
-    if re.fullmatch(r"[\w./:\\+\0-]+", word):
+    if re.fullmatch(r"[\w./:\\+-]+", word):
         return word
     return '"' + re.sub(r'(\\*+)("|\Z)', lambda m: 2 * m[1] + '\\"' * len(m[2]), word) + '"'
 
