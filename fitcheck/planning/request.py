@@ -81,6 +81,10 @@ class Request:
         request = self.changed(self.line.without(*MODEL_FLAGS).with_("-m", str(path)))
         return replace(request, header=check_model(self.engine, path), quant=quant.strip().upper())
 
+    def published_quants(self) -> dict[str, Self]:
+        """For `-hf REPO` with no quant, the repo's other quants, each planned from its header."""
+        return {}
+
     def on(self, rig: Rig) -> Self:
         """The same request on other simulated cards, which its engine has from now on."""
         self.engine.use_cards(rig.cards)
