@@ -50,8 +50,12 @@ def command(
         raise BadInputError(f"--flags: {str(error).lower()}") from None
     words += ["--threads", stated.threads] if stated.threads else []
     with progress_bar(by_tenths=True) as progress:
-        verdict = run_matrix(models or [], progress, flags=words, cards=stated.cards())
+        verdict = run_matrix(models or [], progress, flags=words, cards=stated.cards(), tell=_tell)
     conclude(verdict, as_json)
+
+
+def _tell(note: str) -> None:
+    print(" ".join(note.splitlines()), file=sys.stderr)
 
 
 def conclude(verdict: Verdict, as_json: bool) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -16,8 +17,15 @@ from fitcheck.models.spec import builtin_names, builtin_spec
 MAX_LAYERS = 512  # llama.cpp's own limit
 MAX_TENSORS = 65_536
 MAX_KEYS = 65_536
+OPENING_BYTES = 64
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_KINDS = {"adapter": "a LoRA adapter", "mmproj": "a projector", "imatrix": "an importance matrix"}
+_FLAGS_OF_KINDS = {
+    "a projector": "--mmproj",
+    "a LoRA adapter": "--lora",
+    "a control vector": "--control-vector",
+}
 
 
 def find_model(model: str | os.PathLike[str], *, vocabulary: bool = False) -> Path:
@@ -26,6 +34,8 @@ def find_model(model: str | os.PathLike[str], *, vocabulary: bool = False) -> Pa
     A built-in model's file has no weights. Ask for a `vocabulary` if it is to be served.
     """
     text = os.fspath(model)
+    if is_url(text):
+        raise BadInputError(f"{public_url(text)}: this takes a file; `fitcheck plan` takes a URL")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on an unknown ~name
     if path.is_file():
         # Symlinks stay: in a Hugging Face cache, only they carry the shards' names.
@@ -49,20 +59,56 @@ def _suggestion(text: str, path: Path) -> str:
     candidates = neighbours if os.sep in text else neighbours + builtin_names()
     nearest = [name for name in candidates if text and name.startswith(text.lower())]
     nearest = nearest or difflib.get_close_matches(text.lower(), candidates, n=1, cutoff=0.5)
+    if not nearest and re.fullmatch(r"\w[\w.-]*/\w[\w.:-]*(?<!\.gguf)", text):
+        return f"; for a repo on the hub, write -hf {text}"
     return f"; did you mean {' or '.join(nearest[:3])}?" if nearest else "; see `fitcheck models`"
+
+
+def is_url(text: str) -> bool:
+    return text.strip().lower().startswith(("http://", "https://"))
+
+
+def public_url(url: str) -> str:
+    """Without the user, the password and the query, any of which may be a secret."""
+    try:
+        parts = urlsplit(url.strip())
+        _ = parts.port  # raises where a password holds / or ?, and so passes for a port
+    except ValueError:
+        raise BadInputError(
+            "a URL's host or port is not valid; in a password, write / ? # as %2F %3F %23"
+        ) from None
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def shard_names(name: str) -> list[str]:
+    """Of every file of the model that this name or path belongs to."""
+    match = _SHARD.fullmatch(name)
+    if not match or int(match[3]) == 0:
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(int(count))]
 
 
 def shards(path: Path) -> list[Path]:
     """Every file of the model that `path` belongs to."""
-    match = _SHARD.fullmatch(path.name)
-    if not match or int(match[3]) == 0:
-        return [path]
-    stem, _, count, suffix = match.groups()
-    paths = [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
+    paths = [path.parent / name for name in shard_names(path.name)]
     for shard in paths:
-        if not shard.is_file():
+        if len(paths) > 1 and not shard.is_file():
             raise BadInputError(f"{shard}: this shard of the model is missing")
     return paths
+
+
+def other_kind(header: Header) -> str | None:
+    """What a GGUF file is, if it was never meant as a model."""
+    metadata = header.metadata
+    if metadata.get("general.architecture") == "clip":
+        return "a projector"
+    if metadata.get("general.architecture") == "controlvector":
+        return "a control vector"
+    if kind := _KINDS.get(str(metadata.get("general.type"))):
+        return kind
+    # The first shard may hold nothing but keys.
+    return None if header.tensors or int(metadata.get("split.count", 0)) > 1 else "a vocabulary"
 
 
 def check_model(engine: Engine, path: Path) -> Header:
@@ -72,15 +118,16 @@ def check_model(engine: Engine, path: Path) -> Header:
     metadata = headers[0].metadata
     architecture = metadata.get("general.architecture")
     layers = metadata.get(f"{architecture}.block_count")
+    kind = other_kind(headers[0])
 
-    if architecture == "clip":
-        problem = "this is a projector; pass it with --mmproj, beside the model"
-    elif metadata.get("general.type") == "adapter":
-        problem = "this is a LoRA adapter; pass it with --lora, beside the model"
+    if kind in _FLAGS_OF_KINDS:
+        problem = f"this is {kind}; pass it with {_FLAGS_OF_KINDS[kind]}, beside the model"
     elif int(metadata.get("split.count", 0)) > len(headers):
         problem = f"this is one of {metadata['split.count']} shards, and the others are missing"
     elif not tensors:
         problem = "it holds no tensors, so it is a vocabulary and not a model"
+    elif kind:
+        problem = f"this is {kind}, and not a model"
     elif architecture is None:
         problem = "it names no architecture, so it is not a model"
     elif isinstance(layers, int) and not 1 <= layers <= MAX_LAYERS:
@@ -92,14 +139,7 @@ def check_model(engine: Engine, path: Path) -> Header:
 
 def check_gguf(engine: Engine, path: Path) -> Header:
     """The header of any one GGUF file that is whole."""
-    try:
-        with path.open("rb") as file:
-            _check_opening(file.read(64))
-        header = engine.read_header(path)
-    except OSError as error:
-        raise BadInputError(f"{path}: {error.strerror}") from error
-    except FitcheckError as error:
-        raise BadInputError(f"{path}: {error}") from error
+    header = read_gguf(engine, path)
     if (size_bytes := path.stat().st_size) < header.file_bytes:
         raise BadInputError(
             f"{path}: the file is truncated, at {size_bytes:,} of {header.file_bytes:,} bytes"
@@ -107,7 +147,18 @@ def check_gguf(engine: Engine, path: Path) -> Header:
     return header
 
 
-def _check_opening(opening: bytes) -> None:
+def read_gguf(engine: Engine, path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            check_opening(file.read(OPENING_BYTES))
+        return engine.read_header(path)
+    except OSError as error:
+        raise BadInputError(f"{path}: {error.strerror}") from error
+    except FitcheckError as error:
+        raise BadInputError(f"{path}: {error}") from error
+
+
+def check_opening(opening: bytes) -> None:
     """Name what failed downloads leave behind, and refuse counts that would take long to refute."""
     if not opening:
         raise BadInputError("the file is empty")

@@ -32,7 +32,7 @@ def skeleton(spec: Spec, *, vocabulary: bool = False) -> Path:
 
 def requantized(engine: Engine, shards: Sequence[Path], quant: str) -> Path:
     """A skeleton of a model in `quant`, such as Q3_K_M: it plans like the file, without weights."""
-    name, file_type = _file_type(quant)
+    name, file_type = quant_type(quant)
 
     def write(path: Path) -> None:
         engine.requantize(shards, file_type, path)
@@ -42,7 +42,8 @@ def requantized(engine: Engine, shards: Sequence[Path], quant: str) -> Path:
     return cached("requantized", file_identity(shards[0]), name, write)
 
 
-def _file_type(quant: str) -> tuple[str, int]:
+def quant_type(quant: str) -> tuple[str, int]:
+    """Its full name, and llama.cpp's number for it."""
     from gguf import LlamaFileType  # gguf takes 0.2 s to import
 
     known = {
@@ -52,6 +53,11 @@ def _file_type(quant: str) -> tuple[str, int]:
     }
     name = quant.strip().upper()
     name = _ALIASES.get(name, name)
+    if name.startswith("UD-") or name.endswith("_XL"):
+        raise BadInputError(
+            f"{quant!r} is a publisher's own mix, and no type of llama-quantize; "
+            f"plan the published file with -hf REPO:{name}"
+        )
     if name not in known:
         raise BadInputError(f"{quant!r} is no type of llama-quantize, such as Q4_K_M or IQ2_XXS")
     return name, known[name]

@@ -1,32 +1,45 @@
 """A command line on a machine, with its files found and checked."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
+
+from msgspec import structs
 
 from fitcheck.engine import HOST, Engine, Fit, Header, Inspection
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MODEL_FLAGS, PATCHED_FLAGS
 from fitcheck.engine.results import Lending, Settings
 from fitcheck.errors import BadInputError, FitcheckError
-from fitcheck.models.files import builtin_name, check_gguf, check_model, find_model, shards
-from fitcheck.models.skeletons import requantized
+from fitcheck.models.companions import lora_fault, projector_fault
+from fitcheck.models.files import builtin_name, check_gguf, check_model, shards
+from fitcheck.models.skeletons import quant_type, requantized
+from fitcheck.planning.inherited import in_force
+from fitcheck.planning.limits import check_counts, check_implied_context
 from fitcheck.planning.rig import Rig
+from fitcheck.planning.sources import Located, Source, Sources
+
+_QUANT_IN_NAME = re.compile(
+    r"([-._](UD-)?(I?Q\d\w*|TQ\d_\d|B?F(16|32)|MXFP4\w*))?(-\d{5}-of-\d{5})?(\.gguf)?$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Request:
     rig: Rig
     engine: Engine
-    line: CommandLine
-    settings: Settings
+    line: CommandLine  # names the files as the user did; `words_for` gives a test load's words
+    settings: Settings  # names the files that a test load reads
     header: Header
     name: str  # of the model, for people
     is_builtin: bool
     quant: str | None = None  # that it is planned in, if not its own
+    sources: Sources = field(default_factory=Sources, compare=False, repr=False)
 
     @classmethod
     def read(cls, engine: Engine, line: CommandLine, rig: Rig | None = None) -> Self:
@@ -36,38 +49,36 @@ class Request:
             engine.use_cards(rig.cards)
         if rig.stated.threads is not None:
             line = line.with_("--threads", rig.stated.threads)
-        if line.value("-sm") == "tensor":
-            raise BadInputError("-sm tensor: llama.cpp's --fit cannot plan this split mode")
-        typed = line.value("-m") or ""
-        for flag in ("-m", "-md"):
-            if (model := line.value(flag)) is not None:
-                line = line.with_(flag, str(find_model(model)))
-
-        settings = engine.resolve(line.for_engine)
-        if settings.hf_repo and not Path(settings.model).is_file():
+        if in_force(line, "-sm") == "tensor":
             raise BadInputError(
-                f"-hf {settings.hf_repo}: not in the local cache, and planning downloads nothing; "
-                "download it first, or plan with one of `fitcheck models`"
+                "-sm tensor: llama.cpp's --fit cannot plan this split mode. Plan with -sm layer, "
+                "which holds the same weights and cache; if that leaves nothing on the CPU, try "
+                "its command with -sm tensor"
             )
+        check_counts(line)
+        typed, sources = line.value("-m") or "", Sources()
+        line = sources.adopt(engine, line)
+        located = sources.locate(engine, line)
+        settings = _settings(engine, line, located)
         if not settings.model:
             raise BadInputError("no model given: name a .gguf file or one of `fitcheck models`")
-        if not line.has("-m") and not settings.hf_repo:  # it came from the environment
+        if not line.has("-m", "-hf", "-mu"):  # it came from the environment
             return cls.read(engine, line.with_("-m", settings.model), rig)
 
-        header = check_model(engine, Path(settings.model))
-        if settings.draft:
-            check_model(engine, Path(settings.draft))
-        elif "draft-mtp" in line.speculation_types and not header.key("nextn_predict_layers"):
-            raise BadInputError(f"--spec-type draft-mtp: {settings.model} has no MTP layer")
-        for path in filter(None, [settings.projector, *settings.loras]):
-            check_gguf(engine, Path(path))
-        builtin = None if Path(typed).is_file() else builtin_name(typed)
+        header = _checked_files(engine, line, settings, located)
+        check_implied_context(line, header)
+        builtin = None if located.files.get("-m") or Path(typed).is_file() else builtin_name(typed)
         name = builtin or Path(settings.model).name
-        return cls(rig, engine, line, settings, header, name, builtin is not None)
+        return cls(rig, engine, line, settings, header, name, builtin is not None, None, sources)
 
     def changed(self, line: CommandLine) -> Self:
         """The same model under other flags."""
-        return replace(self, line=line, settings=self.engine.resolve(line.for_engine))
+        located = self.sources.locate(self.engine, line)
+        return replace(self, line=line, settings=_settings(self.engine, line, located))
+
+    def words_for(self, line: CommandLine) -> list[str]:
+        """For a test load: a header stands in for each file that is not here, or not whole."""
+        return self.sources.locate(self.engine, line).words(line)
 
     def with_(self, *words: str) -> Self:
         return self.changed(self.line.with_(*words))
@@ -76,14 +87,70 @@ class Request:
         return self.changed(self.line.without(*flags))
 
     def as_quant(self, quant: str) -> Self:
-        """The model as llama-quantize would make it. Its file is a header without weights."""
+        """The model as llama-quantize would make it, under the name that its file would have."""
+        quant, _ = quant_type(quant)
         path = requantized(self.engine, shards(Path(self.settings.model)), quant)
-        request = self.changed(self.line.without(*MODEL_FLAGS).with_("-m", str(path)))
-        return replace(request, header=check_model(self.engine, path), quant=quant.strip().upper())
+        name = f"{_QUANT_IN_NAME.sub('', self.name, count=1)}-{quant}.gguf"
+        files = {"-m": Source(path, name, "is only planned")}
+        if self.line.has("-hf"):  # its projector and its draft stay
+            kept = self._located.files.items()
+            files |= {flag: file for flag, file in kept if flag != "-m" and not self._names(flag)}
+        line = self.line.without(*MODEL_FLAGS, "-mu")
+        for flag, file in files.items():
+            shown = Path(file.label).name if file.lack else file.label
+            line = line.with_(flag, self.sources.stand_in(shown, file))
+        header = check_model(self.engine, path)
+        return replace(self.changed(line), header=header, name=name, is_builtin=False, quant=quant)
 
     def published_quants(self) -> dict[str, Self]:
-        """For `-hf REPO` with no quant, the repo's other quants, each planned from its header."""
-        return {}
+        """For `-hf REPO` with no quant, the repo's other quants, each planned from its header.
+
+        `notes` then names those that were left out.
+        """
+        repo, _, quant = (self.line.value("-hf") or "").partition(":")
+        if not repo or quant or in_force(self.line, "-hff"):
+            return {}
+        requests, left_out = {}, defaultdict(list)
+        for quant in self.sources.other_quants(self.line, Path(self.settings.model)):
+            try:
+                requests[quant] = self._as_published(f"{repo}:{quant}")
+            except BadInputError as error:
+                left_out[str(error).partition(": ")[2]].append(quant)
+        for cause, quants in left_out.items():
+            self.sources.leave_out(quants, cause)
+        return requests
+
+    def _as_published(self, repo: str) -> Self:
+        request = self.with_("-hf", repo)
+        header = _checked_files(self.engine, request.line, request.settings, request._located)
+        if _shape(header) != _shape(self.header):
+            raise BadInputError(f"{repo}: another model")
+        return replace(request, header=header, name=Path(request.settings.model).name)
+
+    def _names(self, flag: str) -> bool:
+        """Whether the line itself says where the projector or the draft comes from."""
+        return self.line.has(flag, {"--mmproj": "-mmu", "-md": "-hfd"}[flag])
+
+    @property
+    def _located(self) -> Located:
+        return self.sources.locate(self.engine, self.line)
+
+    @property
+    def model_file(self) -> str:
+        """For a program that takes only a path: the user's file, or what it will be called."""
+        file = self._located.files.get("-m")
+        if not (file and file.lack):
+            return self.settings.model
+        return self.line.value("-m") or self.name
+
+    def require_weights(self) -> None:
+        """Before a server runs the model. A built-in one gets generated weights."""
+        for file in self._located.files.values():
+            if file.lack:
+                raise BadInputError(
+                    f"{file.label} {file.lack}, and this command runs the model, so it needs the "
+                    "whole file; `fitcheck plan` and `fitcheck advise` need only the header"
+                )
 
     def on(self, rig: Rig) -> Self:
         """The same request on other simulated cards, which its engine has from now on."""
@@ -107,15 +174,28 @@ class Request:
     def notes(self) -> Iterator[str]:
         """What to know of the model's file before running a printed command."""
         if self.is_builtin:
-            yield "A built-in model is a header without weights: put your own file after -m."
+            yield (
+                "A built-in model is a header without weights. Plan again with your own file, or "
+                "with -hf REPO:QUANT: under these flags, another file can run out of memory."
+            )
+        files = self._located.files
+        if self.quant:
+            yield (
+                f"{self.name} is planned as llama-quantize would make it in {self.quant}. "
+                "Published files of that name differ: plan again with the one that you get."
+            )
+        for flag, file in files.items():
+            if file.lack and not (self.quant and flag == "-m"):
+                yield f"{file.label} {file.lack}; it is planned from its header, as if whole."
+        yield from self.sources.notes
 
     def fit(self) -> Fit:
         try:
-            return self.engine.fit(self.line.for_engine)
+            return self.engine.fit(self.words_for(self.line))
         except FitcheckError as error:
             if isinstance(error, BadInputError):
                 self.inspect(self.line)  # --fit hides why a load failed, and this names it
-            raise type(error)(f"{self.settings.model}: {error}") from error
+            raise self._located.about(self.settings.model, error) from error
 
     def pinned(self, fit: Fit) -> CommandLine:
         """The command line that gives `fit`'s placement on any llama-server, without fitting."""
@@ -127,12 +207,12 @@ class Request:
 
     def inspect(self, line: CommandLine, *, trace: bool = False) -> Inspection:
         try:
-            return self.engine.inspect(line.for_engine, trace=trace)
+            return self.engine.inspect(self.words_for(line), trace=trace)
         except FitcheckError as error:
-            raise type(error)(f"{self.settings.model}: {error}") from error
+            raise self._located.about(self.settings.model, error) from error
 
     def lending(self, line: CommandLine, depths: Sequence[int]) -> Lending:
-        return self.engine.lending(line.for_engine, depths)
+        return self.engine.lending(self.words_for(line), depths)
 
     def lora_bytes(self, loaded: Inspection) -> Counter[str]:
         """By device. No test load counts an adapter, whose tensors join those they adapt."""
@@ -144,6 +224,36 @@ class Request:
                     tensor.size_bytes
                 )
         return sizes_bytes
+
+
+def _settings(engine: Engine, line: CommandLine, located: Located) -> Settings:
+    settings = engine.resolve(located.words(line))
+    return structs.replace(settings, hf_repo=line.value("-hf") or settings.hf_repo)
+
+
+def _checked_files(
+    engine: Engine, line: CommandLine, settings: Settings, located: Located
+) -> Header:
+    """The model's header, once llama.cpp is known to take it and the files that go with it."""
+    companions = [(settings.projector, projector_fault), *((p, lora_fault) for p in settings.loras)]
+    try:
+        header = check_model(engine, Path(settings.model))
+        if settings.draft:
+            check_model(engine, Path(settings.draft))
+        elif "draft-mtp" in line.speculation_types and not header.key("nextn_predict_layers"):
+            raise BadInputError(f"--spec-type draft-mtp: {settings.model} has no MTP layer")
+        for path, fault_of in companions:
+            if path and (fault := fault_of(check_gguf(engine, Path(path)), header)):
+                raise BadInputError(f"{path}: llama.cpp will refuse it, since {fault}")
+    except BadInputError as error:
+        raise BadInputError(located.in_users_terms(str(error))) from error
+    return header
+
+
+def _shape(header: Header) -> tuple[object, ...]:
+    """What all quants of a model share. Some leave out the MTP layer."""
+    layers = header.key("block_count") - header.key("nextn_predict_layers")
+    return header.metadata["general.architecture"], layers, header.key("embedding_length")
 
 
 @contextmanager

@@ -1,8 +1,7 @@
 """The ordering matrix: each model, in every stage that it has, under every order."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,11 +16,15 @@ from fitcheck.features.verify.judge import judge
 from fitcheck.features.verify.orders import MTP, ORDERS, stage_spans
 from fitcheck.features.verify.results import Job, Note, Outcome, Verdict, verdict_of
 from fitcheck.models import builtin_names, builtin_spec, check_model, find_model
+from fitcheck.models.files import other_kind, read_gguf, shard_names
+from fitcheck.planning.limits import check_counts
 from fitcheck.planning.request import Request
 from fitcheck.progress import Progress, silent
 from fitcheck.units import GIB
 
 FLAGS = ("-c", "32768")
+
+Tell = Callable[[str], None]
 
 
 def matrix_names() -> list[str]:
@@ -34,27 +37,34 @@ def run_matrix(
     *,
     flags: Sequence[str] = (),
     cards: Sequence[Card] = (),
+    tell: Tell = lambda _: None,
 ) -> Verdict:
     """Check files, folders or built-in names; given none, the built-in matrix.
 
     `flags` are llama-server's. `cards` replace the budgets that would reach each stage.
+    `tell` is given a note on each file of a folder that is no model.
     """
-    return verdict_of(gather(matrix_jobs(models, flags, tuple(cards)), "checking models", progress))
+    jobs = matrix_jobs(models, flags, tuple(cards), tell)
+    return verdict_of(gather(jobs, "checking models", progress))
 
 
 def matrix_jobs(
-    models: Sequence[str | os.PathLike[str]] = (), flags: Sequence[str] = (), cards: Cards = ()
+    models: Sequence[str | os.PathLike[str]] = (),
+    flags: Sequence[str] = (),
+    cards: Cards = (),
+    tell: Tell = lambda _: None,
 ) -> list[Job]:
     names = [os.fspath(model) for model in models] or matrix_names()
     with Engine([Card(GIB)]) as engine:
         line = CommandLine.parse(flags)
-        if line.has("-m", "-hf", "--fit-order"):
+        if line.has("-m", "-hf", "-mu", "--fit-order"):
             raise BadInputError("--flags: the matrix sets the model and the order itself")
         engine.resolve(line.for_engine)
+        check_counts(line)
         files = []
         for name in names:
             if name and Path(name).is_dir():
-                files += _models_in(Path(name))
+                files += _models_in(engine, Path(name), tell)
             else:  # refuse what the user named before any work starts
                 check_model(engine, find_model(name))
                 files.append(name)
@@ -63,15 +73,39 @@ def matrix_jobs(
     return [partial(_check, name, line, cards) for name in dict.fromkeys(files)]
 
 
-def _models_in(folder: Path) -> list[str]:
-    """One file for each model: of a split model, the first shard that is there."""
-    first_files: dict[str, str] = {}
-    for path in sorted(folder.rglob("*.[gG][gG][uU][fF]")):
-        if not path.is_dir():
-            first_files.setdefault(re.sub(r"-\d{5}(?=-of-\d{5}\.)", "", str(path)), str(path))
+def _files_in(folder: Path) -> list[str]:
+    """Of a split model, the first shard that is there. A file counts once, however it is linked."""
+    first_files: dict[Path, str] = {}
+    seen: set[str] = set()
+
+    def is_new(path: Path) -> bool:
+        count = len(seen)
+        seen.add(os.path.realpath(path))
+        return len(seen) > count
+
+    is_new(folder)
+    for parent, below, names in os.walk(folder, followlinks=True):
+        below[:] = [name for name in sorted(below) if is_new(Path(parent, name))]
+        for path in sorted(Path(parent, name) for name in names):
+            if path.suffix.lower() == ".gguf" and is_new(path):
+                first_files.setdefault(path.with_name(shard_names(path.name)[0]), str(path))
     if not first_files:
         raise BadInputError(f"{folder}: this folder holds no .gguf file")
-    return list(first_files.values())
+    return sorted(first_files.values())
+
+
+def _models_in(engine: Engine, folder: Path, tell: Tell) -> list[str]:
+    """A broken file passes for a model, so that its check reports it."""
+    kinds: dict[str, str | None] = dict.fromkeys(_files_in(folder))
+    for name in kinds:
+        with suppress(BadInputError):
+            kinds[name] = other_kind(read_gguf(engine, Path(name)))
+    if all(kinds.values()):
+        others = " and ".join(sorted(set(filter(None, kinds.values()))))
+        raise BadInputError(f"{folder}: this folder holds no model, only {others}")
+    for name in filter(kinds.get, kinds):
+        tell(f"Skipped {name}, which is {kinds[name]}.")
+    return [name for name, kind in kinds.items() if not kind]
 
 
 def _check(name: str, line: CommandLine, cards: Cards, engine: Engine) -> Iterator[Outcome]:
@@ -89,6 +123,7 @@ def _check(name: str, line: CommandLine, cards: Cards, engine: Engine) -> Iterat
 def open_bench(engine: Engine, name: str, line: CommandLine, cards: Cards = ()) -> Bench:
     """A bench for what a user typed, once the model is known to load."""
     request = Request.read(engine, line.with_("-m", name))
+    request.require_weights()
     words = tuple(request.line.without("-m").for_engine)
     # llama.cpp uses an iGPU only where there is no other card.
     kind = min(cards, key=lambda card: card.kind == "igpu").kind if cards else "discrete"

@@ -1,0 +1,409 @@
+"""Models that are not downloaded are planned from their headers."""
+
+import shutil
+import socket
+
+import pytest
+from huggingface_hub import constants
+
+from fitcheck import BadInputError, Card, Engine, find_model
+from fitcheck.features.verify.architectures import tiny_models
+from fitcheck.features.verify.shapes import cut_model, split_model
+from fitcheck.models import remote
+from fitcheck.models.header_bytes import SMALLEST_READ_BYTES
+from fitcheck.models.hub import Listing, Repo, flags_for
+from fitcheck.models.projector import projector_skeleton
+from fitcheck.models.skeletons import requantized
+from fitcheck.planning.placed import place
+from fitcheck.units import GIB, MIB
+from tests.flow import read_request
+from tests.models.hub_server import COMMIT, REPO, serving
+
+TINY, FILE, SECRET = "tinyllama-1.1b-q4_k_m", "tiny-Q4_K_M.gguf", "hf_" + "MarkedSecret" * 3
+# Made before each test gets a cache of its own.
+MODELS = {
+    "tiny": lambda: cut_model(TINY, 4),
+    "deeper": lambda: cut_model(TINY, 5),
+    "with vocabulary": lambda: cut_model(TINY, 4, vocabulary=True),
+    "projector": lambda: projector_skeleton(2048),
+}
+
+
+@pytest.fixture(scope="module")
+def files():
+    return {name: make() for name, make in MODELS.items()}
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        if host != "127.0.0.1":
+            pytest.fail(f"the test was about to reach {host}")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def hub(files, llama_cache, tmp_path, monkeypatch):
+    shutil.rmtree(llama_cache, ignore_errors=True)
+    with serving() as server:
+        server.files[FILE] = files["tiny"]
+        server.cache = tmp_path / "cache"
+        for name in ("MODEL_ENDPOINT", "LLAMA_ARG_OFFLINE", "HF_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("LLAMA_CACHE", str(llama_cache))
+        monkeypatch.setenv("FITCHECK_CACHE", str(server.cache))
+        # The client read its variables when it was imported.
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf" / "token"))
+        yield server
+
+
+@pytest.fixture
+def read(engine, hub):
+    return lambda *words: read_request(engine, words)
+
+
+@pytest.fixture(scope="module")
+def llama_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads") / "llama"
+
+
+@pytest.fixture(scope="module")
+def _engine(llama_cache):
+    """One of its own, since llama.cpp looks for its cache only once."""
+    with pytest.MonkeyPatch.context() as patch, Engine([Card(80 * GIB)]) as engine:
+        patch.setenv("LLAMA_CACHE", str(llama_cache))
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def large():
+    return find_model("qwen3.8-27b-ud-q4_k_m", vocabulary=True)
+
+
+@pytest.fixture(scope="module")
+def shards():
+    return sorted(split_model(tiny_models("^qwen3$")[0]).parent.iterdir())
+
+
+def address(hub, how):
+    return ["-hf", REPO] if how == "-hf" else ["-mu", f"{hub.url}/files/{FILE}"]
+
+
+def kept_files(hub):
+    return [path for path in hub.cache.rglob("*") if path.is_file()]
+
+
+def downloaded(llama_cache, **files):
+    repository = llama_cache / f"models--{REPO.replace('/', '--')}"
+    (snapshot := repository / "snapshots" / COMMIT).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    for name, path in files.items():
+        (snapshot / name).symlink_to(path)
+    return snapshot
+
+
+def test_16_gb_are_planned_from_under_20_mb_as_from_disk(large, hub, read, engine):
+    hub.files[FILE] = large
+    engine.use_cards([Card(15500 * MIB)])
+    from_disk, from_hub = (place(read(*m, "-c", "60k")) for m in ([large], ["-hf", REPO]))
+
+    assert large.stat().st_size > 16e9
+    assert hub.sent_bytes < 20e6
+    assert from_hub.loaded == from_disk.loaded
+    assert from_hub.placement.cpu_weights_mib > 0
+    assert from_hub.placement.args == ["-hf", REPO, *from_disk.placement.args[2:]]
+    header = from_hub.request.header
+    header_bytes = header.file_bytes - sum(tensor.size_bytes for tensor in header.tensors)
+    assert hub.furthest[FILE] <= header_bytes + SMALLEST_READ_BYTES
+
+
+def test_the_command_line_prints_the_url_and_no_cached_file(hub, cli):
+    url = f"{hub.url}/files/{FILE}"
+    done = cli("plan", url, "--vram", "8GB", "-c", "2048")
+    assert done.returncode == 0, done.stderr
+    assert f"-mu {url} " in done.stdout.splitlines()[-1]
+    assert str(hub.cache) not in done.stdout + done.stderr
+    assert "is not downloaded" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize("how", ["-hf", "-mu"])
+def test_a_header_is_fetched_once_and_again_when_the_file_changes(hub, read, files, how):
+    read(*address(hub, how))
+    hub.sent_bytes = 0
+    assert read(*address(hub, how)).header.key("block_count") == 4
+    assert hub.sent_bytes < 1000
+
+    hub.files[FILE], hub.commit = files["deeper"], "f" * 40
+    assert read(*address(hub, how)).header.key("block_count") == 5
+
+
+@pytest.mark.parametrize("switch", ["--offline", "LLAMA_ARG_OFFLINE", "HF_HUB_OFFLINE"])
+@pytest.mark.parametrize("how", ["-hf", "-mu"])
+def test_offline_asks_nothing_and_uses_what_was_fetched(hub, read, monkeypatch, how, switch):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", switch == "HF_HUB_OFFLINE")
+            patch.setenv("LLAMA_ARG_OFFLINE", str(int(switch == "LLAMA_ARG_OFFLINE")))
+            return read(*address(hub, how), *["--offline"] * (switch == "--offline"))
+
+    with pytest.raises(BadInputError, match=r"not in the cache, and \S+ forbids fetching"):
+        offline()
+    assert hub.requests == []
+    header = read(*address(hub, how)).header
+    hub.requests.clear()
+    assert offline().header == header
+    assert hub.requests == []
+
+
+def test_a_server_that_is_down_leaves_the_header_fetched_earlier(hub, read):
+    read("-hf", REPO)
+    hub.fault, hub.faulty_listing = 503, True
+    assert any("fetched earlier" in note and "503" in note for note in read("-hf", REPO).notes())
+
+
+FAULTS = {
+    401: "401 Unauthorized; .*token",
+    404: "404 Not Found",
+    429: "429 Too Many Requests; try again",
+    "stall": "sent nothing for 0.5 s",
+    "html": "HTML page",
+    "hang up": "request failed",
+    "no ranges": "ignores range requests",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("how", "healthy_reads"), [("-mu", 0), ("-hf", 0), ("-hf", 2)])
+def test_a_faulty_server_gets_one_line(hub, read, files, monkeypatch, fault, how, healthy_reads):
+    monkeypatch.setattr(remote, "SILENCE_S", 0.5 if fault == "stall" else 10)
+    hub.files[FILE] = files["with vocabulary"]
+    hub.fault, hub.healthy_reads = fault, healthy_reads
+    cause = FAULTS["no ranges" if fault == "html" and healthy_reads else fault]
+    with pytest.raises(BadInputError, match=f"^.*(tiny-GGUF|{FILE}): .*{cause}.*$"):
+        read(*address(hub, how))
+    assert [path.name for path in kept_files(hub)] == ["answer.json"] * (how == "-hf")
+    assert hub.sent_bytes < 20e6 < hub.files[FILE].stat().st_size
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "no ranges"])
+def test_a_faulty_list_of_files_gets_one_line(hub, read, monkeypatch, fault):
+    monkeypatch.setattr(remote, "SILENCE_S", 0.5 if fault == "stall" else 10)
+    hub.fault, hub.faulty_listing = fault, True
+    with pytest.raises(BadInputError, match=f"^-hf {REPO}: .*{FAULTS[fault]}.*$"):
+        read("-hf", REPO)
+    assert kept_files(hub) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"GGUF\3\0\0\0" + (1).to_bytes(8, "little") * 2 + b"\xff" * 8, "past the limit of 128"),
+        (b"GGUF\3\0\0\0" + (1).to_bytes(8, "little") * 3, "truncated inside its header"),
+        (b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
+    ],
+)
+def test_a_broken_file_on_a_server(hub, read, tmp_path, content, cause):
+    hub.files[FILE] = tmp_path / "broken"
+    hub.files[FILE].write_bytes(content)
+    with pytest.raises(BadInputError, match=cause):
+        read(*address(hub, "-mu"))
+    assert not any(path.suffix == ".gguf" for path in kept_files(hub))
+
+
+def test_errors_of_the_load_name_the_repo_and_not_the_cache(hub, read):
+    for flags in (["--spec-type", "draft-mtp"], ["-ctv", "q8_0", "-fa", "off"]):
+        with pytest.raises(BadInputError, match=f"{REPO}/{FILE}") as raised:
+            place(read("-hf", REPO, *flags))
+        assert str(hub.cache) not in str(raised.value)
+
+
+@pytest.mark.parametrize("how", ["-hf", "-mu"])
+def test_every_shard_counts(shards, hub, read, how):
+    hub.files = {f"Q8_0/{shard.name}": shard for shard in shards}
+    words = ["-hf", REPO] if how == "-hf" else [f"{hub.url}/files/Q8_0/{shards[1].name}"]
+    assert place(read(*words)).loaded == place(read(shards[0])).loaded
+    del hub.files[f"Q8_0/{shards[-1].name}"]
+    with pytest.raises(BadInputError, match=r"lacks the shard|404"):
+        read(*words)
+
+
+def test_the_repos_projector_counts_unless_it_is_switched_off(hub, read, files):
+    def projector_bytes(request):
+        return request.inspect(request.line).cards[0].projector_bytes
+
+    hub.files["mmproj-F16.gguf"] = files["projector"]
+    request = read("-hf", REPO)
+    expected_bytes = projector_bytes(read(files["tiny"], "--mmproj", files["projector"]))
+    by_url = read(files["tiny"], "--mmproj", f"{hub.url}/files/mmproj-F16.gguf")
+
+    assert projector_bytes(request) == projector_bytes(by_url) == expected_bytes > 0
+    assert projector_bytes(request.as_quant("q8_0")) == expected_bytes
+    assert projector_bytes(request.with_("--no-mmproj")) == 0
+    assert by_url.line.has("-mmu")
+
+
+def test_a_drafts_repo_counts(hub, read, files):
+    words = (files["deeper"], "-c", "2048", "--spec-type", "draft-simple")
+    from_hub = place(read(*words, "-hfd", REPO))
+    assert from_hub.loaded == place(read(*words, "-md", files["tiny"])).loaded
+    assert from_hub.loaded.cards[0].draft_bytes > 0
+
+
+PATHS = [
+    "BF16/m-BF16-00001-of-00002.gguf",
+    "BF16/m-BF16-00002-of-00002.gguf",
+    "BF16/mmproj-F32.gguf",
+    "imatrix-Q4_K_M.gguf",
+    "m-F16.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q8_0.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m.IQ4_XS.gguf",
+    "mmproj-F16.gguf",
+    "mmproj-Q8_0.gguf",
+    "mtp-m-Q4_K_M.gguf",
+]
+
+
+@pytest.mark.parametrize("quant", ["", "f16", "BF16", "iq4_xs", "UD-Q4_K_M", "Q8_0"])
+def test_the_choice_of_files_is_llama_cpps(read, engine, files, llama_cache, quant):
+    # Its own choice among downloads depends on their order, so each case has one right answer.
+    paths = [path for path in PATHS if quant or "UD-" not in path]
+    snapshot = downloaded(llama_cache)
+    (snapshot / "BF16").mkdir()
+    for path in paths:
+        (snapshot / path).symlink_to(files["tiny"])
+    theirs = engine.resolve(["-hf", f"{REPO}:{quant}".rstrip(":"), "--spec-type", "draft-mtp"])
+
+    repo = Repo(REPO, Listing(COMMIT, paths), None)
+    model = repo.model(quant)
+    ours = [model, repo.beside(model, "mmproj"), repo.beside(model, "mtp-", quant)]
+    assert [str(snapshot / path) for path in ours] == [theirs.model, theirs.projector, theirs.draft]
+
+
+def test_a_quant_that_is_not_there_gets_those_that_are():
+    with pytest.raises(BadInputError, match=r"it has BF16, F16, Q4_K_M, Q8_0, UD-Q4_K_M, IQ4_XS$"):
+        Repo(REPO, Listing(COMMIT, PATHS), None).model("Q5_K")
+
+
+def test_published_quants(hub, read, engine, files):
+    hub.files |= {
+        "tiny-Q8_0.gguf": requantized(engine, [files["tiny"]], "Q8_0"),
+        "tiny-UD-Q2_K_XL.gguf": requantized(engine, [files["tiny"]], "Q2_K"),
+        "other-Q6_K.gguf": files["deeper"],
+        "mmproj-F16.gguf": files["projector"],
+    }
+    request = read("-hf", REPO, "-c", "2048")
+    quants = request.published_quants()
+
+    assert list(quants) == ["Q8_0", "UD-Q2_K_XL"]
+    placed = [place(each) for each in (quants["UD-Q2_K_XL"], request, quants["Q8_0"])]
+    small, own, large = (each.loaded.cards[0].weights_bytes for each in placed)
+    assert small < own < large
+    assert placed[2].line.value("-hf") == f"{REPO}:Q8_0"
+    assert quants["Q8_0"].name == "tiny-Q8_0.gguf"
+    assert any("Q6_K (another model)" in note for note in request.notes())
+    assert read("-hf", f"{REPO}:Q8_0").published_quants() == {}
+    assert read(files["tiny"]).published_quants() == {}
+
+
+def test_a_download_is_used_and_nothing_is_asked(hub, read, files, llama_cache):
+    snapshot = downloaded(llama_cache, **{FILE: files["tiny"]})
+    request = read("-hf", REPO)
+    request.require_weights()
+    assert (request.name, request.model_file) == (FILE, str(snapshot / FILE))
+    assert (hub.requests, list(request.notes())) == ([], [])
+
+
+def test_without_a_quant_the_repos_default_beats_another_download(hub, read, files, llama_cache):
+    downloaded(llama_cache, **{"tiny-Q8_0.gguf": files["deeper"]})
+    assert read("-hf", REPO).name == FILE
+    shutil.rmtree(hub.cache)
+    assert read("-hf", REPO, "--offline").name == "tiny-Q8_0.gguf"
+
+
+def test_a_download_of_the_same_name_counts_only_if_it_is_that_file(hub, read, files, llama_cache):
+    llama_cache.mkdir()
+    (llama_cache / FILE).symlink_to(files["tiny"])
+    read(*address(hub, "-mu")).require_weights()
+    hub.files[FILE] = files["deeper"]
+    assert read(*address(hub, "-mu")).header.key("block_count") == 5
+
+
+@pytest.mark.parametrize("how", ["-hf", "-mu"])
+def test_a_header_is_refused_to_what_runs_the_model(hub, read, how):
+    with pytest.raises(BadInputError, match=f"{FILE} is not downloaded, and this command runs"):
+        read(*address(hub, how)).require_weights()
+
+
+def test_a_repo_in_a_variable_is_named_in_the_command(hub, read, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_HF_REPO", REPO)
+    assert read().line.words == ["-hf", REPO]
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("{hub}/a/b-GGUF", "-hf a/b-GGUF"),
+        ("{hub}/a/b-GGUF/tree/main", "-hf a/b-GGUF"),
+        ("hf.co/a/b-GGUF:Q8_0", "-hf a/b-GGUF:Q8_0"),
+        ("{hub}/a/b?show_file_info=Q8%2Fb.gguf", "-hf a/b -hff Q8/b.gguf"),
+        ("{hub}/a/b/blob/main/b.gguf", "-mu {hub}/a/b/resolve/main/b.gguf"),
+        ("{hub}/a/b/resolve/main/b.gguf?download=true", "-mu {hub}/a/b/resolve/main/b.gguf"),
+        ("https://example.org/a/b?id=1", "-mu https://example.org/a/b?id=1"),
+    ],
+)
+def test_addresses_as_a_browser_shows_them(hub, typed, words):
+    assert flags_for(typed.format(hub=hub.url)) == words.format(hub=hub.url).split()
+
+
+@pytest.mark.parametrize("route", ["flag", "variable", "login"])
+def test_the_token_goes_to_the_hub_alone(hub, read, monkeypatch, tmp_path, route):
+    if route == "variable":
+        monkeypatch.setenv("HF_TOKEN", SECRET)
+    if route == "login":
+        (tmp_path / "hf").mkdir()
+        (tmp_path / "hf" / "token").write_text(SECRET)
+    flags = ["--hf-token", SECRET] * (route == "flag")
+    with serving() as storage:
+        storage.files, hub.storage = hub.files, storage
+        read("-hf", REPO, *flags)
+        read(f"{storage.url}/files/{FILE}", *flags)
+    assert {authorization for _, authorization in hub.requests} == {f"Bearer {SECRET}"}
+    assert {authorization for _, authorization in storage.requests} == {None}
+
+
+def test_secrets_reach_no_cache_note_or_error(hub, read, files):
+    url = f"{hub.url}/files/{FILE}?key={SECRET}".replace("//", f"//me:{SECRET}@")
+    requests = [read(url), read("-hf", REPO, "-hft", SECRET)]
+    assert hub.requests[0][1].startswith("Basic ")
+    shown = [text for each in requests for text in (each.name, each.model_file, *each.notes())]
+    for path in kept_files(hub):
+        with path.open("rb") as file:
+            shown += [str(path), str(file.read(MIB))]
+
+    shutil.rmtree(hub.cache)
+    unescaped = url.replace("me:", "me:a/")
+    for fault in (401, "html", "hang up"):
+        hub.fault, hub.faulty_listing = fault, True
+        for words in (
+            [url],
+            [unescaped],
+            ["-hf", REPO, "-hft", SECRET],
+            ["-hf", REPO, "-hft", f"{SECRET}\nx"],
+            [files["tiny"], "-md", url],
+            [files["tiny"], "--lora", url],
+        ):
+            with pytest.raises(BadInputError) as raised:
+                read(*words)
+            shown.append(str(raised.value))
+    assert [text for text in shown if SECRET in text] == []
