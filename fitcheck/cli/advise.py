@@ -24,12 +24,25 @@ from fitcheck.planning.request import open_request
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.advice import print_advice
 from fitcheck.report.console import console
+from fitcheck.turn import parse_turn
 
 PARSING = LLAMA_FLAGS
 
 MinTps = Annotated[
     str | None,
-    typer.Option(metavar="N", help="Also find the largest context that keeps N tokens/s."),
+    typer.Option(
+        metavar="N",
+        help="Find the least loss that generates N tokens/s, and the largest context that does.",
+    ),
+]
+TurnText = Annotated[
+    str | None,
+    typer.Option(
+        "--turn",
+        metavar="READ,WRITE",
+        help="The tokens of a typical prompt and reply, such as 8k,256. Ranks by the time of "
+        "both, and not by generation alone.",
+    ),
 ]
 
 
@@ -39,10 +52,11 @@ def command(
     words: Words = None,
     min_tps: MinTps = None,
     depth: Depth = None,
+    turn: TurnText = None,
     quant: Quant = None,
     as_json: Json = False,
 ) -> None:
-    """Rank what you could change, each with its fitted plan, predicted speed and flags.
+    """Find the fastest combination of changes at each price: nothing, quality, context, a card.
 
     Options are compared at --depth, or at half the context. Exits 1 if nothing fits, or if
     nothing reaches --min-tps.
@@ -50,9 +64,9 @@ def command(
     \b
     Examples:
       fitcheck advise qwen3.8-27b-ud-q4_k_m --gpu "RTX 4070 Ti SUPER" -c 64k --min-tps 15
-      fitcheck advise model.gguf --llama-bin ~/llama.cpp/build/bin -c 32k
+      fitcheck advise model.gguf --llama-bin ~/llama.cpp/build/bin -c 32k --turn 8k,256
     """
-    wanted = parse_depth(depth), _parse_tps(min_tps)
+    wanted = parse_depth(depth), _parse_tps(min_tps), None if turn is None else parse_turn(turn)
     pasted = read_pasted(words or [])
     rig, errors = Rig.of(stated), console(stderr=True)
     with open_request(rig, pasted.line, quant) as request, errors.status("Fitting each option"):

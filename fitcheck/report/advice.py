@@ -1,14 +1,23 @@
-"""Advice as text."""
+"""Advice as text: the answer first, and the command last."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.table import Table
 
-from fitcheck.features.advise.results import Advice, LargestContext, Option, Speculation
+from fitcheck.features.advise.results import Advice, LargestContext, Option, Price, Speculation
 from fitcheck.report.console import ToCommand, table
 from fitcheck.report.plan import card_lines, generation_with_range, hardware_lines, tokens_per_s
+
+_PRICES: dict[Price, str] = {
+    "any-build": "Nothing lost",
+    "nothing": "Nothing lost, on a patched llama-server",
+    "quality": "Some quality lost",
+    "context": "Context lost",
+    "quality-and-context": "Quality and context lost",
+    "hardware": "Hardware bought",
+}
 
 
 def print_advice(advice: Advice, out: Console, command: ToCommand) -> None:
@@ -16,59 +25,141 @@ def print_advice(advice: Advice, out: Console, command: ToCommand) -> None:
         if lines:
             out.print("\n" + "\n".join(lines), soft_wrap=True)
 
+    out.print(_verdict(advice), style="bold", soft_wrap=True)
+    for line in (*_goal(advice), *_choices(advice)):
+        out.print(line, soft_wrap=True)
     plan = advice.given.plan
-    out.print(f"{advice.model}, context {plan.context:,}", style="bold", soft_wrap=True)
-    out.print("\n".join(card_lines(plan)), soft_wrap=True)
+    paragraph(f"{advice.model}, context {plan.context:,}", *card_lines(plan))
     paragraph(f"Tokens/s at depth {advice.depth:,}, predicted; MiB on the CPU, planned:", "")
-    out.print(_ranking(advice))
-    paragraph(*_prices(advice))
+    alone = [option for option in advice.options if _is_one_change(option)]
+    ranked = sorted([*alone, advice.given], key=lambda each: (not each.starts, each.seconds))
+    out.print(_ranking(advice, "One change alone", ranked))
+    if advice.quants:
+        out.print()
+        out.print(_ranking(advice, "The repo's quants, largest first", advice.quants))
+    paragraph(*_prices(advice, alone))
     paragraph(*_rejections(advice), *_speculation(advice.speculation))
     paragraph(*(_context(context, advice.min_tps) for context in advice.contexts))
     paragraph(*hardware_lines(advice.hardware), *(f"Note: {note}" for note in advice.notes))
-    if lent := advice.best_lending:
-        paragraph(f"On a patched llama-server, with the same quality and context ({lent.change}):")
-        paragraph(command(lent.plan.args))
-    if best := advice.best:
-        paragraph(
-            "`fitcheck plan` with a row's flags gives its command, and --json gives them all.",
-            f"The fastest {'without lending ' * bool(lent)}that costs neither quality nor context "
-            f"({best.change}):",
-        )
-        paragraph(command(best.plan.args))
-    elif any(option.runs and option.costs != "hardware" for option in advice.options):
-        paragraph("Nothing runs on this machine without a loss of quality or context.")
-    else:
+    commands = list(_commands(advice))
+    for heading, option in commands:
+        paragraph(f"{heading} ({option.change}):")
+        paragraph(command(option.plan.args))
+    if not commands:
         paragraph("None of these changes lets it run on this machine.")
 
 
-def _ranking(advice: Advice) -> Table:
-    result = table("Change", "Costs", "Generation", "Gain", "Prefill", "CPU", text_columns=2)
-    options = [*advice.options, advice.given]
-    for option in sorted(options, key=lambda each: (not each.runs, -each.predicted.tg)):
+def _verdict(advice: Advice) -> str:
+    given, best = advice.given, advice.best
+    now = f"your command {_state(advice)}"
+    if best is given:
+        return f"Keep your command: it {_state(advice)}, and no free change gains on any build."
+    if best:
+        return f"Change it: {now}. With nothing lost: {_speed(advice, best)}."
+    if any(price != "hardware" for price in advice.choices):
+        return f"Something must give: {now}, and nothing else runs at this quality and context."
+    return f"No way to run it was found on this machine: {now}."
+
+
+def _state(advice: Advice) -> str:
+    given = advice.given
+    if given.starts:
+        speed = f"generates a predicted {tokens_per_s(given.predicted.tg)} tokens/s"
+        turn = f" and takes {given.turn_s:,.1f} s a turn" if given.turn_s else ""
+        missing_mib = sum(card.missing_mib for card in given.plan.devices)
+        return speed + turn + f", but takes {missing_mib:,} MiB of its margin" * bool(missing_mib)
+    return "needs more RAM than there is" if given.plan.fits else "does not fit"
+
+
+def _speed(advice: Advice, option: Option) -> str:
+    speed = f"{tokens_per_s(option.predicted.tg)} tokens/s"
+    if option.turn_s:
+        speed = f"{option.turn_s:,.1f} s a turn, {speed}"
+    if not advice.given.starts:
+        return speed
+    if option.turn_s:
+        return f"{speed} ({advice.given.seconds / option.seconds:.2f}x as fast a turn)"
+    low, high = option.gain_range
+    return f"{speed} ({option.gain:.2f}x, likely {low:.1f}-{high:.1f}x)"
+
+
+def _goal(advice: Advice) -> Iterator[str]:
+    if advice.min_tps is None:
+        return
+    goal = f"{advice.min_tps:g} tokens/s"
+    if not (option := advice.choice("min-tps")):
+        yield f"Nothing that was tried reaches {goal} at depth {advice.depth:,}."
+    elif option is advice.given:
+        yield f"Your command reaches {goal} already."
+    elif option.costs in ("nothing", "convenience"):
+        yield f"{goal} is within reach with nothing lost."
+    else:
+        yield f"The least loss that reaches {goal}: {_speed(advice, option)}, by {option.change}."
+
+
+def _choices(advice: Advice) -> Iterator[str]:
+    for price, heading in _PRICES.items():
+        option = advice.best_lending if price == "nothing" else advice.choice(price)
+        if option and option is not advice.given:
+            yield f"- {heading}: {_speed(advice, option)}, by {option.change}."
+
+
+def _is_one_change(option: Option) -> bool:
+    return len(option.changes) == 1
+
+
+def _ranking(advice: Advice, heading: str, options: Iterable[Option]) -> Table:
+    turn = ["Turn, s"] * bool(advice.turn)
+    result = table(heading, "Costs", "Generation", "Gain", "Prefill", *turn, "CPU", text_columns=2)
+    for option in options:
         speeds = [
             generation_with_range(option.predicted),
-            f"{option.gain:.2f}x",
+            f"{option.gain:.2f}x" if advice.given.starts else "",
             tokens_per_s(option.predicted.pp),
+            *(f"{option.seconds:,.1f}" for _ in turn),
         ]
-        if not option.runs:
-            speeds = ["RAM too small" if option.plan.fits else "does not fit", "", ""]
+        if not option.starts:
+            cause = "RAM too small" if option.plan.fits else "does not fit"
+            speeds = [cause, *[""] * (len(speeds) - 1)]
         costs = "" if option.costs in ("nothing", "convenience") else option.costs
         cpu_mib = option.plan.cpu_weights_mib + option.plan.cpu_kv_mib
         result.add_row(option.change, costs, *speeds, f"{cpu_mib:,.0f}")
     return result
 
 
-def _prices(advice: Advice) -> Iterator[str]:
-    for option in advice.options:
-        flags = f" ({' '.join(option.flags)})" if option.flags else ""
-        yield f"{option.change}{flags}{': ' * bool(option.price)}{option.price}{_ram(option)}"
-    if advice.given.host_missing_mib:
-        yield f"as given{_ram(advice.given)}"
+def _prices(advice: Advice, alone: list[Option]) -> Iterator[str]:
+    """The flags and the catch of each change that is advised or in the table."""
+    shown = {option.name for option in alone}
+    shown |= {name for price in advice.choices for name in _changes(advice, price)}
+    for name, change in advice.changes.items():
+        if name in shown and (change.flags or change.price):
+            flags = f" ({' '.join(change.flags)})" if change.flags else ""
+            yield f"{change.text}{flags}{': ' * bool(change.price)}{change.price}"
+    for option in (*alone, advice.given):
+        if option.host_missing_mib:
+            yield f"{option.change}: needs {option.host_missing_mib:,} MiB more RAM (--host-ram)"
 
 
-def _ram(option: Option) -> str:
-    missing_mib = option.host_missing_mib
-    return f"; needs {missing_mib:,} MiB more RAM (--host-ram)" if missing_mib else ""
+def _changes(advice: Advice, price: Price) -> list[str]:
+    option = advice.choice(price)
+    return option.changes if option else []
+
+
+def _commands(advice: Advice) -> Iterator[tuple[str, Option]]:
+    """The last loses nothing and runs on any build, wherever there is such a one."""
+    lossless = [advice.best_lending, advice.best]
+    lossy = advice.choice("min-tps")
+    if not (lossy or any(lossless)):
+        prices: tuple[Price, ...] = ("quality", "context", "quality-and-context")
+        lossy = next(filter(None, map(advice.choice, prices)), None)
+    if lossy and lossy.costs in ("quality", "context"):
+        is_header = lossy.quant and not advice.quants
+        where = f"; get the {lossy.quant} file, and plan again with it" if is_header else ""
+        yield f"With a loss{where}", lossy
+    if lent := advice.best_lending:
+        yield "On a patched llama-server, with the same quality and context", lent
+    if advice.best:
+        yield "On any llama-server, with the same quality and context", advice.best
 
 
 def _rejections(advice: Advice) -> Iterator[str]:
@@ -76,18 +167,24 @@ def _rejections(advice: Advice) -> Iterator[str]:
     for name, reason in advice.rejected.items():
         names[reason].append(name)
     for reason, each in names.items():
-        yield f"Left out ({reason}): {', '.join(each)}."
+        yield f"Not in the table ({reason}): {', '.join(each)}."
 
 
 def _speculation(speculation: Speculation | None) -> Iterator[str]:
     if not speculation:
         return
-    switched = speculation.switched
-    cpu_mib = switched.plan.cpu_weights_mib + switched.plan.cpu_kv_mib
-    how = "Without it" if speculation.is_on else f"With {' '.join(switched.flags)}"
     verdict = f"pays where it speeds your text up by more than {speculation.break_even:.2f}x"
     if speculation.break_even < 1.005:
         verdict = "costs no speed by the memory that it takes"
+    if speculation.acceptance is not None:
+        yield (
+            f"MTP is predicted with {speculation.acceptance:.0%} of its drafts accepted; people "
+            f"have published gains of 1.65x to 2.46x. Here it {verdict}."
+        )
+        return
+    switched = speculation.switched
+    cpu_mib = switched.plan.cpu_weights_mib + switched.plan.cpu_kv_mib
+    how = "Without it" if speculation.is_on else f"With {' '.join(switched.flags)}"
     yield (
         f"Speculation is {'on' if speculation.is_on else 'off'}, and its gain is not predicted. "
         f"{how}, {cpu_mib:,.0f} MiB are on the CPU, so {speculation.kind} {verdict}."

@@ -1,73 +1,138 @@
-"""Puts advice together: the starting point, the ranked changes and the largest contexts."""
+"""Puts advice together: the starting point, the choices, the other options and the contexts."""
 
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import ceil
 
-from fitcheck.engine import Inspection
-from fitcheck.engine.flags import PLACEMENT_FLAGS
+from msgspec import structs
+
+from fitcheck.engine import Engine, Inspection
+from fitcheck.engine.flags import PLACEMENT_FLAGS, SPECULATION_FLAGS
 from fitcheck.engine.pool import open_pool
 from fitcheck.errors import BadInputError, FitcheckError
-from fitcheck.features.advise import changes
+from fitcheck.features.advise import search as goals
+from fitcheck.features.advise.changes import LEVERS, Case, Change, quant_change
 from fitcheck.features.advise.contexts import Contexts
-from fitcheck.features.advise.ranking import Ranking, rank
-from fitcheck.features.advise.results import Advice, LargestContext, Speculation
-from fitcheck.features.advise.trials import Trials
+from fitcheck.features.advise.experts import fitted
+from fitcheck.features.advise.quants import weights_bytes
+from fitcheck.features.advise.ranking import NOT_TRIED, Ranking
+from fitcheck.features.advise.results import Advice, LargestContext, Offer, Option, Price, Speculation
+from fitcheck.features.advise.search import TOLERANCE, Lever, Search
+from fitcheck.features.advise.trials import Combination, Trial, Trials, reason
 from fitcheck.planning.overrides import placement_flags
 from fitcheck.planning.placed import Placed, command_notes, place
 from fitcheck.planning.request import Request
 from fitcheck.speed.machine import hardware_for
+from fitcheck.speed.model import MTP_ACCEPTANCE, predict
+from fitcheck.turn import Turn
 from fitcheck.units import MIB
 
 
-def advise(request: Request, depth: int | None = None, min_tps: float | None = None) -> Advice:
-    """Options are compared at `depth`: by default, half of one chat's context."""
+def advise(
+    request: Request,
+    depth: int | None = None,
+    min_tps: float | None = None,
+    turn: Turn | None = None,
+) -> Advice:
+    """Options are compared at `depth`: by default, half of one chat's context.
+
+    They are ranked by the time of a `turn`, or without one by the speed of generation.
+    """
     hardware = hardware_for(request)
-    placed, notes = _starting_point(request, depth)
-    ranked_depth = placed.loaded.sequence_context // 2 if depth is None else depth
-    trials = Trials(placed.request, placed, hardware, ranked_depth)
-    given = trials.given  # now, since it may need the engine, which the pool is about to take
-    with open_pool(request.engine) as pool:
-        keeping = trials.start(pool, lambda each: _keeping(each, min_tps))  # the longest first
-        on_card = trials.start(pool, _on_card)
-        switched = trials.start(pool, Trials.speculation)
-        ranking = rank(trials, pool, with_stock_order=depth is not None)
-        notes += command_notes(request, (option.plan for option in (given, *ranking.options)))
-        return Advice(
-            labels={"plan": "planned", "predicted": "predicted"},
-            model=request.name,
-            hardware=hardware,
-            depth=ranked_depth,
-            min_tps=min_tps,
-            given=given,
-            options=ranking.options,
-            speculation=_speculation(switched, ranking),
-            rejected=ranking.rejected,
-            contexts=on_card.result() + keeping.result(),
-            notes=[*notes, *request.rig.notes()],
-        )
-
-
-def _starting_point(request: Request, depth: int | None) -> tuple[Placed, list[str]]:
-    """The command line as --fit would place it, with a context and a margin that hold."""
-    notes = []
+    if depth is None and turn and turn.depth:
+        depth = turn.depth
+    given, notes = _as_given(request, depth, turn)
+    case = case_of(given, depth, turn)
     if flags := placement_flags(request.line):
-        notes.append(f"Advice lets --fit place the model, so it leaves out {' and '.join(flags)}.")
-    request = request.without(*PLACEMENT_FLAGS)
-    if request.settings.user_placed:
-        raise BadInputError("llama.cpp's config.ini sets the placement, so --fit cannot advise")
+        notes.append(
+            f"Gains are over your command with its {' and '.join(flags)}. "
+            "A change that frees memory lets --fit place the model instead."
+        )
+    levers, rejected = levers_of(case)
+    changes = [change for lever in levers for change in lever]
+
+    with open_pool(request.engine) as pool:
+        trials = Trials(case, given, hardware, pool)
+        contexts = _contexts(trials, changes, min_tps)
+        ranking = Ranking(trials, rejected=rejected)
+        speculation = _speculation(trials, changes, ranking)
+        quants = _published_quants(trials, changes, ranking)
+        chosen = _choices(Search(trials, levers), ranking, changes, min_tps)
+
+    own = trials.done[trials.own].option
+    choices = {price: _named(trial.option, own, ranking) for price, trial in chosen.items()}
+    options = ranking.fastest_first
+    notes += command_notes(request, (option.plan for option in (own, *options)))
+    if any(flag.startswith("SIM") for option in options for flag in option.flags):
+        notes.append("In -dev, put your cards' names, such as CUDA0, for SIM0 and the like.")
+    return Advice(
+        labels={"plan": "planned", "predicted": "predicted"},
+        model=request.name,
+        hardware=hardware,
+        depth=case.depth,
+        min_tps=min_tps,
+        turn=turn and replace(turn, depth=case.depth),
+        given=own,
+        choices=choices,
+        options=options,
+        quants=quants,
+        changes={c.name: Offer(c.text, list(c.flags), c.price) for c in changes},
+        rejected=ranking.rejected,
+        speculation=speculation,
+        contexts=contexts,
+        notes=[*notes, *request.rig.notes()],
+    )
+
+
+def case_of(given: Placed, depth: int | None, turn: Turn | None) -> Case:
+    placed, request = given, given.request
+    if request.settings.user_placed or placement_flags(request.line):
+        request = request.without(*PLACEMENT_FLAGS)
+        if request.settings.user_placed:
+            raise BadInputError("llama.cpp's config.ini sets the placement, so --fit cannot advise")
+        placed = fitted(request)
+    half = given.loaded.sequence_context // 2
+    ranked_depth = half if depth is None else depth
+    return Case(placed, ranked_depth, depth is not None, turn, request.published_quants())
+
+
+def levers_of(case: Case) -> tuple[list[Lever], dict[str, str]]:
+    """Those that apply, and why others are left out."""
+    levers, rejected = [], {}
+    for lever in LEVERS:
+        try:
+            levers.append(list(lever(case)))
+        except FitcheckError as error:
+            rejected[lever.__name__.replace("_", "-")] = reason(error)
+    changes = [change for lever in levers for change in lever]
+    if "smaller-quant" in rejected or not any(change.quant for change in changes):
+        rejected["quant"] = rejected.pop("smaller-quant", "none is much smaller")
+    is_roomy = case.fitted.is_on_card and not case.fitted.missing_ram_bytes
+    if is_roomy and not any(change.role == "trades" for change in changes):
+        idle = [c for c in changes if c.role in ("frees", "adds") and not c.quant]
+        rejected |= {change.name: "all is on the card already" for change in idle}
+        levers = [[change for change in lever if change not in idle] for lever in levers]
+    return [lever for lever in levers if lever], rejected
+
+
+def _as_given(request: Request, depth: int | None, turn: Turn | None) -> tuple[Placed, list[str]]:
+    """The user's own placement, with a context and a margin that hold."""
+    notes = []
     placed = place(request, trace=True)
     loaded = placed.loaded
     if not loaded.cards:
         raise BadInputError("-dev none leaves no card to advise on")
 
     chosen = []
-    if (depth or 0) > loaded.sequence_context:
+    needs = {"--depth": depth or 0, "--turn": turn.prompt_tokens + turn.reply_tokens if turn else 0}
+    option, tokens = max(needs.items(), key=lambda need: need[1])
+    if tokens > loaded.sequence_context:
         if request.settings.context:
             limit = loaded.sequence_context
-            raise BadInputError(f"--depth: {depth:,} is past one chat's context of {limit:,}")
-        chosen = ["-c", str((depth or 0) * (loaded.context // loaded.sequence_context))]
+            raise BadInputError(f"{option}: {tokens:,} is past one chat's context of {limit:,}")
+        chosen = ["-c", str(tokens * (loaded.context // loaded.sequence_context))]
     elif not request.settings.context:
         notes.append(
             f"Without -c, the context is the {loaded.sequence_context:,} tokens that --fit chose. "
@@ -76,9 +141,9 @@ def _starting_point(request: Request, depth: int | None) -> tuple[Placed, list[s
     if request.settings.loras:
         notes.append("--fit does not count a LoRA, so the margin here is larger by its size.")
         chosen += ["-fitt", _margins_with_loras(request, loaded)]
+    is_untested = not request.settings.context and not loaded.fits  # --fit chose that context
     request = request.with_("-c", str(loaded.context)).with_(*chosen)
-    # --fit does not test a context that it has chosen itself.
-    if chosen or not loaded.fits:
+    if chosen or is_untested:
         placed = place(request, trace=True)
     return replace(placed, request=request), notes
 
@@ -88,29 +153,118 @@ def _margins_with_loras(request: Request, loaded: Inspection) -> str:
     return ",".join(str(ceil((c.margin_bytes + size_bytes) / MIB)) for c in loaded.cards)
 
 
-def _speculation(switched: Future[Speculation], ranking: Ranking) -> Speculation | None:
-    try:
-        if (speculation := switched.result()).switched.plan.fits:
-            return speculation
-        ranking.rejected["speculation"] = "does not fit"
-    except FitcheckError as error:
-        ranking.reject("speculation", error)
-    return None
+def _choices(
+    search: Search, ranking: Ranking, changes: list[Change], min_tps: float | None
+) -> dict[Price, Trial]:
+    """The steps are in the order of their worth, since effort may run out."""
+
+    def is_answered() -> bool:
+        found = filter(None, map(search.choice, (*goals.LOSSLESS_GOALS, *paid[:2])))
+        return any(trial.option.predicted.tg >= (min_tps or 0) for trial in found)
+
+    paid = list(goals.PAID_GOALS)
+    search.climb([*goals.LOSSLESS_GOALS, *paid])
+    if not is_answered():
+        paid.append(goals.LAST_RESORT)
+        search.climb(paid[-1:])
+    if min_tps:
+        search.reach(min_tps)
+    search.trim(goals.LOSSLESS_GOALS)
+    search.trim([goal for goal in paid if _pays(search, goal)])
+    ranking.add_alone(changes)
+    ranking.add_together(changes)
+
+    shown = [*goals.LOSSLESS_GOALS, *(goal for goal in paid if _pays(search, goal))]
+    chosen = {goal.price: search.choice(goal) for goal in shown}
+    chosen["min-tps"] = search.reach(min_tps) if min_tps else None
+    return {price: trial for price, trial in chosen.items() if trial}
 
 
-def _on_card(trials: Trials) -> list[LargestContext]:
-    """As given, then with the two changes that leave most room for a cache."""
-    loaded = trials.placed.loaded
-    contexts = [Contexts(trials).on_card()]
-    lean = ["-np", "1"] * (loaded.slots > 1)
-    lean += [flag for change in changes.q8_cache(loaded, trials.depth) for flag in change.flags]
-    if lean and not contexts[0].is_trained_limit:
-        with suppress(FitcheckError):  # not every model takes a q8_0 cache
-            contexts.append(Contexts(trials, lean).on_card())
-    return contexts
+def _pays(search: Search, goal: goals.Goal) -> bool:
+    paid, free = search.choice(goal), search.choice(goals.LOSSLESS_GOALS[0])
+    return bool(paid and (not free or paid.option.seconds * TOLERANCE < free.option.seconds))
 
 
-def _keeping(trials: Trials, min_tps: float | None) -> list[LargestContext]:
-    if min_tps is None:
-        return []
-    return [Contexts(trials).keeping(min_tps)]
+def _named(option: Option, own: Option, ranking: Ranking) -> str:
+    """The name under which the advice holds this option."""
+    known = (own, *ranking.options.values())
+    if same := next((o for o in known if (o.plan, o.flags) == (option.plan, option.flags)), None):
+        return same.name
+    name = f"refit+{option.name}" if option.name in ranking.options else option.name
+    ranking.options[name] = structs.replace(option, name=name)
+    ranking.rejected.pop(name, None)
+    return name
+
+
+def _published_quants(trials: Trials, changes: list[Change], ranking: Ranking) -> list[Option]:
+    """Each with no other change. They have an effort of their own, the nearest in size first."""
+    published, own_bytes = trials.case.published, weights_bytes(trials.given.request)
+    levers = {change.quant: change for change in changes}
+    each = {q: levers.get(q) or _only_shown(q, its, own_bytes) for q, its in published.items()}
+    nearest = sorted(each, key=lambda quant: abs(weights_bytes(published[quant]) - own_bytes))
+    trials.run_aside([(each[quant],) for quant in nearest])
+    options = []
+    for quant in sorted(each, key=lambda quant: -weights_bytes(published[quant])):
+        if trial := trials.done.get((each[quant],)):
+            options.append(trial.option)
+        else:
+            ranking.rejected[each[quant].name] = trials.failed.get((each[quant],), NOT_TRIED)
+    return options
+
+
+def _only_shown(quant: str, its: Request, own_bytes: int) -> Change:
+    change = replace(quant_change(quant, its), role="alone")
+    is_larger = weights_bytes(its) > own_bytes
+    return replace(change, costs="nothing", price="in another file") if is_larger else change
+
+
+def _speculation(trials: Trials, changes: list[Change], ranking: Ranking) -> Speculation | None:
+    """Switch it off where it is on, and on where it is off."""
+    kind = trials.case.fitted.request.speculation
+    if mtp := next((change for change in changes if change.name in ("mtp", "no-mtp")), None):
+        change = mtp
+    elif kind:
+        change = Change("off", "", (), "nothing", "", "alone", edit=_without_speculation)
+    else:
+        change = Change("on", "", ("--spec-type", "ngram-mod"), "nothing", "", "alone")
+    trials.run([(change,)], is_needed=True)
+    trial = trials.done.get((change,))
+    if not (trial and trial.option.plan.fits):
+        ranking.rejected["speculation"] = trials.failed.get((change,), "does not fit")
+        return None
+
+    def unaided_tps(each: Trial) -> float:
+        return predict(each.placed.loaded, trials.hardware, trials.case.depth).tg
+
+    gain, state = unaided_tps(trial) / unaided_tps(trials.done[()]), "off" if kind else "on"
+    name = kind or ("MTP" if mtp else "n-gram speculation")
+    switched = structs.replace(
+        trial.option, name=f"speculation-{state}", change=f"{name} {state}", costs="nothing"
+    )
+    break_even = round(gain if kind else 1 / gain, 3)
+    return Speculation(name, bool(kind), switched, break_even, MTP_ACCEPTANCE if mtp else None)
+
+
+def _without_speculation(request: Request) -> Request:
+    return request.without(*SPECULATION_FLAGS)
+
+
+def _contexts(trials: Trials, changes: list[Change], min_tps: float | None) -> list[LargestContext]:
+    def named(*names: str) -> Combination:
+        return tuple(change for change in changes if change.name in names)
+
+    base = () if trials.case.fitted.loaded.fits else named("fewer-cards")
+
+    def on_card(engine: Engine) -> Iterator[LargestContext]:
+        """As given, then with the two changes that leave most room for a cache."""
+        yield (first := Contexts(trials, base, engine).on_card())
+        if (lean := named("one-slot", "q8-cache")) and not first.is_trained_limit:
+            with suppress(FitcheckError):  # not every model takes a q8_0 cache
+                yield Contexts(trials, lean + base, engine).on_card()
+
+    def keeping(tps: float, engine: Engine) -> list[LargestContext]:
+        return [Contexts(trials, base, engine).keeping(tps)]
+
+    kept = [trials.start(partial(keeping, min_tps))] if min_tps else []  # the longest first
+    futures = [trials.start(lambda engine: list(on_card(engine))), *kept]
+    return [context for future in futures for context in future.result()]

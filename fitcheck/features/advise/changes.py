@@ -1,31 +1,36 @@
-"""What a user could change, as flags. Each is offered only where it applies."""
+"""What a user could change. A lever yields its alternatives where they apply, mildest first."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
-from fitcheck.engine import Header, Inspection
-from fitcheck.engine.flags import SMALLEST_CONTEXT, WITH_LENDING
+from fitcheck.engine.flags import (
+    DEFAULT_BATCH,
+    SMALLEST_CONTEXT,
+    SPECULATION_FLAGS,
+    WITH_LENDING,
+    WITH_MTP,
+)
+from fitcheck.features.advise import cards, quants
+from fitcheck.features.advise.experts import cache_in_all_room
 from fitcheck.features.advise.results import Cost
+from fitcheck.planning.placed import Placed
+from fitcheck.planning.request import Request
+from fitcheck.speed.model import MTP_ACCEPTANCE
+from fitcheck.turn import Turn
 from fitcheck.units import MIB
 
 _SMALLEST_UBATCH = 128
 _SMALL_MARGIN_MIB = 512
 
-# The quants that are usually published, with about the bits that each spends on a weight.
-_QUANT_BITS = {
-    "Q8_0": 8.5,
-    "Q6_K": 6.6,
-    "Q5_K_M": 5.7,
-    "Q4_K_M": 4.9,
-    "IQ4_XS": 4.4,
-    "Q3_K_M": 3.9,
-    "IQ3_XXS": 3.2,
-    "IQ2_M": 2.8,
-    "IQ2_XXS": 2.2,
-    "IQ1_M": 1.9,
-}
-SMALLER_QUANT_SHARE = 0.94  # a quant above this share of the size is not worth a download
+# How the search treats a change:
+#   frees   It leaves more room on the card, so the search starts with it.
+#   trades  It may gain or lose, so the search tries with and without it.
+#   adds    It needs no new placement, so both starting with it and trying without cost little.
+#   alone   It is only shown, and never combined.
+Role = Literal["frees", "trades", "adds", "alone"]
 
 
 @dataclass(frozen=True)
@@ -35,23 +40,26 @@ class Change:
     flags: tuple[str, ...]
     costs: Cost
     price: str
+    role: Role = "frees"
+    loss: int = 0  # a judgement, by which the search prefers the milder of two ways to a speed
     quant: str | None = None
+    edit: Callable[[Request], Request] | None = None  # for what flags cannot say
+    place: Callable[[Request], Placed] | None = None  # in place of --fit
 
 
-AS_GIVEN = Change("as-given", "as given", (), "nothing", "")
-LEND = Change(
-    "lend", "lending", WITH_LENDING, "convenience", "needs a llama-server with fitcheck's patches"
-)
-STOCK_ORDER = Change(
-    "stock-order",
-    "stock's order",
-    ("--fit-order", "layers"),
-    "convenience",
-    "slows down as a chat grows past this depth",
-)
+@dataclass(frozen=True)
+class Case:
+    """What a lever decides by."""
+
+    fitted: Placed  # the user's command line, as --fit places it
+    depth: int
+    is_depth_stated: bool
+    turn: Turn | None
+    published: dict[str, Request]  # the other quants of the model's repo
 
 
-def one_slot(loaded: Inspection, depth: int) -> Iterator[Change]:
+def one_slot(case: Case) -> Iterator[Change]:
+    loaded = case.fitted.loaded
     if loaded.slots > 1:
         flags = ["-np", "1"]
         if loaded.sequence_context < loaded.context:  # the slots had divided it
@@ -60,31 +68,26 @@ def one_slot(loaded: Inspection, depth: int) -> Iterator[Change]:
         yield Change("one-slot", "one slot", tuple(flags), "convenience", price)
 
 
-def q8_cache(loaded: Inspection, depth: int) -> Iterator[Change]:
-    types = {t.type for t in loaded.tensors if t.role == "kv" and t.layer < loaded.main_layers}
-    if types and types <= {"f32", "f16", "bf16"} and loaded.flash_attention:
-        flags = ("-ctk", "q8_0", "-ctv", "q8_0")
-        yield Change("q8-cache", "a q8_0 cache", flags, "quality", "rounds the cache to 8 bits")
-
-
-def shorter_context(loaded: Inspection, depth: int) -> Iterator[Change]:
-    """Just long enough for `depth`, so that its speed there compares with the others'."""
-    tokens = max(SMALLEST_CONTEXT, 1024 * math.ceil(depth / 1024))
-    if tokens < loaded.sequence_context:
-        flags = ("-c", str(tokens * (loaded.context // loaded.sequence_context)))
-        price = f"a chat ends at {tokens:,} tokens"
-        yield Change("shorter-context", "a shorter context", flags, "context", price)
-
-
-def smaller_batch(loaded: Inspection, depth: int) -> Iterator[Change]:
+def batch(case: Case) -> Iterator[Change]:
+    """A larger one only speeds prefill up, so it is combined only where a turn counts that."""
+    loaded, line, turn = case.fitted.loaded, case.fitted.line, case.turn
     assert loaded.prefill
-    if (tokens := loaded.prefill.tokens // 2) >= _SMALLEST_UBATCH:
-        flags = ("-ub", str(tokens))
-        yield Change("smaller-ub", "a smaller batch", flags, "convenience", "slows prefill")
+    now = loaded.prefill.tokens
+    longest = min(loaded.sequence_context, turn.prompt_tokens if turn else 2 * now)
+    for tokens, name in ((2 * now, "larger-ub"), (4 * now, "much-larger-ub")):
+        if tokens <= longest:
+            is_capped = tokens > int(line.value("-b") or DEFAULT_BATCH)
+            flags = ("-ub", str(tokens), *("-b", str(tokens)) * is_capped)
+            price = "takes room on the card from weights"
+            role: Role = "trades" if turn else "alone"
+            yield Change(name, f"a batch of {tokens:,}", flags, "convenience", price, role)
+    if (tokens := now // 2) >= _SMALLEST_UBATCH:
+        flags, role = ("-ub", str(tokens)), "trades" if turn else "frees"
+        yield Change("smaller-ub", "a smaller batch", flags, "convenience", "slows prefill", role)
 
 
-def smaller_margin(loaded: Inspection, depth: int) -> Iterator[Change]:
-    margins_mib = [card.margin_bytes // MIB for card in loaded.cards]
+def smaller_margin(case: Case) -> Iterator[Change]:
+    margins_mib = [card.margin_bytes // MIB for card in case.fitted.loaded.cards]
     smaller_mib = [min(m, max(_SMALL_MARGIN_MIB, m - _SMALL_MARGIN_MIB)) for m in margins_mib]
     if smaller_mib != margins_mib:
         values = smaller_mib if len(set(smaller_mib)) > 1 else smaller_mib[:1]
@@ -93,25 +96,137 @@ def smaller_margin(loaded: Inspection, depth: int) -> Iterator[Change]:
         yield Change("smaller-margin", "a smaller margin", flags, "convenience", price)
 
 
-def weights_bytes(header: Header) -> int:
-    return sum(tensor.size_bytes for tensor in header.tensors)
+def cache_type(case: Case) -> Iterator[Change]:
+    loaded = case.fitted.loaded
+    types = {t.type for t in loaded.tensors if t.role == "kv" and t.layer < loaded.main_layers}
+    if not (types and loaded.flash_attention):
+        return
+    unrounded = {"f32", "f16", "bf16"}
+    for bits, finer, loss in ((8, unrounded, 1), (4, unrounded | {"q8_0", "q5_1", "q5_0"}, 3)):
+        if types <= finer:
+            kind, price = f"q{bits}_0", f"rounds the cache to {bits} bits"
+            flags = ("-ctk", kind, "-ctv", kind)
+            yield Change(f"q{bits}-cache", f"a {kind} cache", flags, "quality", price, loss=loss)
 
 
-def quants_below(header: Header) -> list[Change]:
-    """The next three below the file's own bits a weight."""
-    weights = sum(math.prod(tensor.shape) for tensor in header.tensors)
-    bits = 8 * weights_bytes(header) / weights
-    quants = [name for name, its in _QUANT_BITS.items() if its < bits * SMALLER_QUANT_SHARE]
-    price = "coarser weights, in another file"
-    return [Change(f"quant-{q}", f"the {q} quant", (), "quality", price, q) for q in quants[:3]]
+def smaller_quant(case: Case) -> Iterator[Change]:
+    """The next two of the repo's, or else of llama-quantize's."""
+    request = case.fitted.request
+    others = case.published.items() or quants.requantized_below(request)
+    for step, (quant, its) in enumerate(quants.next_two_below(request, others), start=1):
+        yield replace(quant_change(quant, its), loss=2 * step)
 
 
-# Each lever offers its change where it applies, and frees memory on the card.
-LEVERS = (one_slot, smaller_batch, smaller_margin, q8_cache, shorter_context)
+def quant_change(quant: str, its: Request) -> Change:
+    price, edit = "coarser weights, in another file", partial(quants.with_model_of, its)
+    return Change(
+        f"quant-{quant}", f"the {quant} quant", (), "quality", price, quant=quant, edit=edit
+    )
 
 
-def together(name: str, changes: Sequence[Change]) -> Change:
-    costs: Cost = "quality" if any(c.costs == "quality" for c in changes) else "convenience"
-    flags = tuple(flag for change in changes for flag in change.flags)
-    text = " + ".join(change.text.split()[-1] for change in changes)
-    return Change(name, text, flags, costs, "")
+def shorter_context(case: Case) -> Iterator[Change]:
+    """Just long enough for the depth, so that its speed there compares with the others'."""
+    loaded, turn = case.fitted.loaded, case.turn
+    needed = max(case.depth, turn.prompt_tokens) + turn.reply_tokens if turn else case.depth
+    tokens = max(SMALLEST_CONTEXT, 1024 * math.ceil(needed / 1024))
+
+    def shortened(request: Request) -> Request:
+        is_one_chat = request.line.value("-np") == "1"
+        chats = 1 if is_one_chat else loaded.context // loaded.sequence_context
+        return request.with_("-c", str(tokens * chats))
+
+    if tokens < loaded.sequence_context:
+        text, price = f"a context of {tokens:,}", f"a chat ends at {tokens:,} tokens"
+        yield Change("shorter-context", text, (), "context", price, loss=10, edit=shortened)
+
+
+def mtp(case: Case) -> Iterator[Change]:
+    request = case.fitted.request
+    if request.speculation == "MTP":
+        edit = partial(_without, SPECULATION_FLAGS)
+        yield Change("no-mtp", "no MTP", (), "nothing", "", "trades", edit=edit)
+    elif not request.speculation and any(".nextn." in t.name for t in request.header.tensors):
+        price = f"assumes that {MTP_ACCEPTANCE:.0%} of drafts are accepted, which your text decides"
+        yield Change("mtp", "MTP", WITH_MTP, "convenience", price, "trades")
+
+
+def stock_order(case: Case) -> Iterator[Change]:
+    """Only where the user has said that chats stay this short."""
+    loaded = case.fitted.loaded
+    if case.is_depth_stated and not loaded.experts and len(loaded.cards) == 1:
+        flags, price = ("--fit-order", "layers"), "slows down as a chat grows past this depth"
+        yield Change("stock-order", "stock's order", flags, "convenience", price, "trades")
+
+
+def fewer_cards(case: Case) -> Iterator[Change]:
+    loaded = case.fitted.loaded
+    if spare := cards.least_useful(loaded):
+        text = f"leaving out {' and '.join(card.name for card in spare)}"
+        free_mib = sum(card.free_bytes for card in spare) // MIB
+        price = f"gives up {free_mib:,} MiB of free memory"
+        edit = partial(cards.without, spare, loaded)
+        yield Change("fewer-cards", text, (), "convenience", price, "trades", edit=edit)
+
+
+def second_card(case: Case) -> Iterator[Change]:
+    loaded = case.fitted.loaded
+    if cards.may_add_one(case.fitted):
+        text = "a second card" if len(loaded.cards) == 1 else "another card"
+        price = f"one more with {cards.roomiest(loaded).free_bytes // MIB:,} MiB free"
+        edit = partial(cards.with_another, loaded)
+        yield Change("second-card", text, (), "hardware", price, loss=100, edit=edit)
+
+
+def moe_cache(case: Case) -> Iterator[Change]:
+    if not case.fitted.loaded.experts or case.fitted.is_on_card:
+        return
+    if int(case.fitted.line.value("--moe-cache-mib") or 0):
+        edit = partial(_without, ("--moe-cache-mib",))
+        yield Change("no-moe-cache", "no MoE cache", (), "nothing", "", "trades", edit=edit)
+    price = "keeps the experts that were used last on the card; your text decides how often it hits"
+    yield Change(
+        "moe-cache", "the MoE cache", (), "convenience", price, "trades", place=cache_in_all_room
+    )
+
+
+def pinned_memory(case: Case) -> Iterator[Change]:
+    if case.fitted.line.value("--load-mode") in (None, "auto", "mmap"):
+        flags = ("--load-mode", "none")
+        price = "starts more slowly, and the weights in RAM cannot be paged out"
+        yield Change("pinned", "pinned memory", flags, "convenience", price, "adds")
+
+
+def lending(case: Case) -> Iterator[Change]:
+    if not case.fitted.request.line.has("--kv-lend"):  # else that is decided
+        yield LEND
+
+
+LEND = Change(
+    "lend",
+    "lending",
+    WITH_LENDING,
+    "convenience",
+    "needs a llama-server with fitcheck's patches",
+    "adds",
+)
+
+# A combination takes at most one change from each, and applies them in this order.
+LEVERS: tuple[Callable[[Case], Iterator[Change]], ...] = (
+    one_slot,
+    batch,
+    smaller_margin,
+    cache_type,
+    smaller_quant,
+    shorter_context,
+    mtp,
+    stock_order,
+    fewer_cards,
+    second_card,
+    moe_cache,
+    pinned_memory,
+    lending,
+)
+
+
+def _without(flags: tuple[str, ...], request: Request) -> Request:
+    return request.without(*flags)

@@ -1,16 +1,17 @@
 """The largest context that meets a goal, found by test loads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Literal
 
+from fitcheck.engine import Engine
 from fitcheck.features.advise.results import LargestContext
-from fitcheck.features.advise.trials import Trials
-from fitcheck.planning.placed import Placed, place
+from fitcheck.features.advise.trials import Combination, Trials, added_flags
+from fitcheck.planning.placed import Placed
 from fitcheck.planning.ram import missing_ram_bytes
 from fitcheck.planning.request import Request
-from fitcheck.speed.model import generation_tps, speed_of
-from fitcheck.speed.work import Work
+from fitcheck.speed.model import generation_tps, speed_of, work_of
 
 STEP = 256  # llama.cpp rounds a chat's context up to this
 COARSE_STEP = 1024  # for where each try is a whole fit
@@ -45,20 +46,23 @@ def largest(
 class Contexts:
     """One command line at other contexts. Each is one chat's, however many slots there are."""
 
-    def __init__(self, trials: Trials, flags: Sequence[str] = ()) -> None:
-        loaded = trials.placed.loaded
-        self._request = trials.request.with_(*flags)
-        self._flags = list(flags)
-        self._hardware = trials.hardware
+    def __init__(self, trials: Trials, changes: Combination, engine: Engine) -> None:
+        fitted = trials.case.fitted
+        loaded = fitted.loaded
+        self._trials = trials
+        self._request = trials.changed(changes, engine)
+        self._flags = added_flags(self._request.line.without("-c"), fitted.request.line)
         self._limit = max(STEP, loaded.trained_context)
-        self._chats = 1 if "-np" in flags else loaded.context // loaded.sequence_context
+        self._chats = 1 if "-np" in self._flags else loaded.context // loaded.sequence_context
         self._given_tokens = loaded.sequence_context
-        self._placed = {} if flags else {self._given_tokens: trials.placed}
+        unchanged = replace(fitted, request=self._request)
+        self._placed = {} if changes else {self._given_tokens: unchanged}
 
     def on_card(self) -> LargestContext:
         @cache
         def rooms_bytes(tokens: int) -> list[int]:
             loaded = self._request.inspect(self._at(tokens).line.with_("-ngl", "all"))
+            self._trials.count(loaded)
             missing_bytes = missing_ram_bytes(self._request, loaded)
             return [-missing_bytes or card.room_bytes for card in loaded.cards]
 
@@ -72,7 +76,7 @@ class Contexts:
     def keeping(self, min_tps: float) -> LargestContext:
         def spare_s(tokens: int) -> float:
             placed = self._place(tokens)
-            tps = generation_tps(Work.of(placed.loaded), self._hardware, tokens)
+            tps = generation_tps(work_of(placed), self._trials.hardware_of(placed), tokens)
             runs = placed.loaded.fits and not placed.missing_ram_bytes
             return 1 / min_tps - 1 / tps if runs else -1 / min_tps
 
@@ -83,7 +87,7 @@ class Contexts:
 
     def _place(self, tokens: int) -> Placed:
         if tokens not in self._placed:
-            self._placed[tokens] = place(self._at(tokens), trace=True)
+            self._placed[tokens] = self._trials.fit(self._at(tokens))
         return self._placed[tokens]
 
     def _on_card_slack(self, tokens: int) -> float:
@@ -96,7 +100,7 @@ class Contexts:
         if not tokens:
             return LargestContext(goal, self._flags, 0, False, None, None)
         placed = self._place(tokens)
-        speed = speed_of(placed, self._hardware, tokens)
+        speed = speed_of(placed, self._trials.hardware_of(placed), tokens)
         flags = [*self._flags, "-c", str(placed.loaded.context)]
         return LargestContext(
             goal, flags, tokens, tokens + STEP > self._limit, placed.placement, speed

@@ -1,91 +1,94 @@
-"""Which changes are tried, alone and together, and which of them are worth showing."""
+"""Which options are shown beside the choices: each change alone, and a few named combinations."""
 
-from collections.abc import Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
-from math import inf
 
-from fitcheck.engine.pool import Pool
-from fitcheck.errors import FitcheckError
-from fitcheck.features.advise import changes
-from fitcheck.features.advise.changes import Change
+from msgspec import structs
+
+from fitcheck.features.advise.changes import LEND, Change
 from fitcheck.features.advise.results import Option
-from fitcheck.features.advise.trials import Trials
+from fitcheck.features.advise.trials import Combination, Trials
+from fitcheck.speed.parts import parse_pcie_gb_s
+
+NOT_TRIED = "not tried alone, to save time"
 
 _WORTHWHILE_GAIN = 1.01
+_WORTHWHILE_PREFILL_GAIN = 1.1
 # What goes into `together`, and from what gain. Half the batch can halve the prefill.
-_COMBINED_FROM = {"one-slot": 1.0, "smaller-margin": 1.0, "smaller-ub": 1.05}
+_COMBINED_FROM = {"one-slot": 1.0, "smaller-ub": 1.05, "smaller-margin": 1.0}
 
 
 @dataclass
 class Ranking:
-    given: Option
-    options: list[Option] = field(default_factory=list)
+    trials: Trials
+    options: dict[str, Option] = field(default_factory=dict)
     rejected: dict[str, str] = field(default_factory=dict)
 
-    def add(self, option: Option) -> None:
-        is_relief = option.host_missing_mib < self.given.host_missing_mib
-        if not option.plan.fits:
-            self.rejected[option.name] = "does not fit"
-        elif option.gain < _WORTHWHILE_GAIN and self.given.plan.fits and not is_relief:
-            self.rejected[option.name] = "no faster"
-        else:
-            self.options.append(option)
-            self.options.sort(key=lambda each: (not each.runs, -each.predicted.tg))
+    @property
+    def fastest_first(self) -> list[Option]:
+        return sorted(self.options.values(), key=lambda each: (not each.runs, each.seconds))
 
-    def reject(self, name: str, error: FitcheckError) -> None:
-        """Not every model takes a q8_0 cache, or every quant."""
-        self.rejected.setdefault(name, str(error).rpartition(".gguf: ")[2])
+    def add_alone(self, changes: list[Change]) -> None:
+        """Lending and the like go on the user's own placement, where they work there."""
+        own, done = self.trials.own, self.trials.done
+        self.trials.run((change,) for change in changes)
+        if own:
+            self._add("refit", ())
+        for change in changes:
+            on_own = done.get((*own, change))
+            is_kept = on_own and on_own.option.runs and not on_own.obstacle
+            self._add(change.name, (*own, change) if is_kept else (change,))
+            if change.name == "second-card" and change.name in self.options:
+                self._add_in_x4_slot(change)
 
-    def collect(self, started: dict[str, Future[Option]]) -> None:
-        for name, future in started.items():
-            try:
-                self.add(future.result())
-            except FitcheckError as error:
-                self.reject(name, error)
-
-
-def rank(trials: Trials, pool: Pool, *, with_stock_order: bool) -> Ranking:
-    def start(each: Iterable[Change]) -> dict[str, Future[Option]]:
-        return {
-            change.name: trials.start(pool, partial(Trials.of, change=change)) for change in each
-        }
-
-    ranking = Ranking(trials.given)
-    loaded = trials.placed.loaded
-    quants = []
-    try:
-        if not (quants := trials.start(pool, Trials.smaller_quants).result()):
-            ranking.rejected["quant"] = "none is much smaller"
-    except FitcheckError as error:
-        ranking.reject("quant", error)
-    freeing = [change for lever in changes.LEVERS for change in lever(loaded, trials.depth)]
-    if trials.placed.is_on_card and trials.given.runs:
-        ranking.rejected |= {change.name: "all is on the card already" for change in freeing}
-        ranking.collect(start(quants))
-        return ranking
-
-    has_ladder = with_stock_order and not loaded.experts and len(loaded.cards) == 1
-    may_lend = not trials.request.line.has("--kv-lend")  # else that is decided
-    others = [*quants, *[changes.STOCK_ORDER] * has_ladder, *[changes.LEND] * may_lend]
-    alone, later = start(freeing), start(others)
-    cards = trials.start(pool, lambda each: list(each.another_card()))
-    ranking.collect(alone)
-    gains = {option.name: option.gain for option in ranking.options}
-    combined = [c for c in freeing if gains.get(c.name, 0) >= _COMBINED_FROM.get(c.name, inf)]
-    if len(combined) > 1:
-        later |= start([changes.together("together", combined)])
-    if combined and may_lend:
-        later |= start([changes.together("together-lend", [*combined, changes.LEND])])
-    if combined and "q8-cache" in gains:
-        later |= start(
-            [changes.together("together-q8", [*combined, *changes.q8_cache(loaded, trials.depth)])]
+    def add_together(self, changes: list[Change]) -> None:
+        """The small conveniences at once, also with lending and with a q8_0 cache."""
+        fitted_gain = self.trials.done[()].option.gain
+        combined = tuple(
+            change
+            for change in changes
+            if change.name in _COMBINED_FROM and change.name in self.options
+            if self.options[change.name].gain / fitted_gain >= _COMBINED_FROM[change.name]
         )
-    ranking.collect(later)
-    try:
-        for option in cards.result():
-            ranking.add(option)
-    except FitcheckError as error:
-        ranking.reject("second-card", error)
-    return ranking
+        named = {"together": combined} if len(combined) > 1 else {}
+        for change in changes if combined else ():
+            if change is LEND or (change.name == "q8-cache" and change.name in self.options):
+                named[f"together-{change.name.removesuffix('-cache')}"] = (*combined, change)
+        self.trials.run(named.values())
+        for name, each in named.items():
+            if each in self.trials.done:
+                self._add(name, each)
+
+    def _add(self, name: str, changes: Combination) -> None:
+        trials = self.trials
+        if not (trial := trials.done.get(changes)):
+            self.rejected[name] = trials.failed.get(changes, NOT_TRIED)
+        elif trial.obstacle and LEND in changes:
+            self.rejected[name] = trial.obstacle
+        elif not trial.option.plan.fits:
+            self.rejected[name] = "does not fit"
+        elif self._is_worthwhile(trial.option, trials.own) and (
+            not changes or changes[0] in trials.own or self._is_worthwhile(trial.option, ())
+        ):
+            self.options[name] = structs.replace(trial.option, name=name)
+        else:
+            self.rejected[name] = "no faster"
+
+    def _is_worthwhile(self, option: Option, other: Combination) -> bool:
+        before = self.trials.done[other].option
+        prefill_gain = option.predicted.pp / before.predicted.pp
+        return (
+            not (before.plan.fits or before.starts)
+            or option.host_missing_mib < before.host_missing_mib
+            or before.seconds / option.seconds >= _WORTHWHILE_GAIN
+            or (not option.turn_s and prefill_gain >= _WORTHWHILE_PREFILL_GAIN)
+        )
+
+    def _add_in_x4_slot(self, change: Change) -> None:
+        """Many boards have no better slot for it."""
+        placed = self.trials.done[(change,)].placed
+        hardware = self.trials.hardware_of(placed)
+        if (x4_gb_s := parse_pcie_gb_s("4.0x4")) < hardware.pcie_gb_s:
+            price = "the same in a PCIe 4.0 x4 slot, with all copies priced at that link"
+            slow = Change(f"{change.name}-x4", f"{change.text}, x4", (), "hardware", price)
+            hardware = structs.replace(hardware, pcie_gb_s=x4_gb_s)
+            self.options[slow.name] = self.trials.option((slow,), placed, hardware)

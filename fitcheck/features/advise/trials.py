@@ -1,145 +1,234 @@
-"""Fits the model under each change, and predicts its speed."""
+"""Fits the model under combinations of changes, and predicts their speeds."""
 
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice
-from pathlib import Path
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+from typing import TypeVar, get_args
 
-from msgspec import structs
-
-from fitcheck.engine import Card
-from fitcheck.engine.cards import MAX_CARDS
-from fitcheck.engine.client import Engine
-from fitcheck.engine.flags import SPECULATION_FLAGS
+from fitcheck.engine import Engine, Inspection
+from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.flags import MODEL_FLAGS
 from fitcheck.engine.pool import Pool
-from fitcheck.errors import BadInputError
-from fitcheck.features.advise.changes import (
-    AS_GIVEN,
-    SMALLER_QUANT_SHARE,
-    Change,
-    quants_below,
-    weights_bytes,
-)
-from fitcheck.features.advise.results import Option, Speculation
-from fitcheck.models.files import shards
-from fitcheck.models.skeletons import requantized
-from fitcheck.planning.placed import Loan, Placed, place
+from fitcheck.errors import FitcheckError
+from fitcheck.features.advise.cards import hardware_of
+from fitcheck.features.advise.changes import LEND, Case, Change
+from fitcheck.features.advise.experts import fitted
+from fitcheck.features.advise.results import Cost, Option
+from fitcheck.planning.placed import Loan, Placed
 from fitcheck.planning.request import Request
 from fitcheck.speed.hardware import Hardware
-from fitcheck.speed.model import speed_of
-from fitcheck.speed.parts import parse_pcie_gb_s
+from fitcheck.speed.model import gain_range, generation_tps, speed_of, work_of
 from fitcheck.units import MIB
 
 Result = TypeVar("Result")
+Combination = tuple[Change, ...]
+
+# It stands for the user's own placement, where theirs is not --fit's.
+AS_GIVEN = Change("as-given", "as given", (), "nothing", "")
+REFIT = Change("refit", "--fit's placement", (), "nothing", "")
+
+# A test load takes time in proportion to its tensors, so effort counts those. Unlike a clock, that
+# gives the same advice on any machine. docs/planning.md says what this comes to in seconds.
+EFFORT_TENSORS = 125_000
+_LOADS_OF_A_LOAN = 3
+_PATTERNS_PER_LOAD = 25  # the loader compiles each for every tensor
 
 
 @dataclass(frozen=True)
+class Trial:
+    changes: Combination  # those that took effect
+    placed: Placed  # as it is at the depth
+    option: Option
+    obstacle: str = ""  # to lending, where that was asked for
+
+
+@dataclass
 class Trials:
-    request: Request  # with its context stated, so that every option has the same
-    placed: Placed
+    """Remembers all that it has tried. Combinations that differ only in `adds` share one fit."""
+
+    case: Case
+    given: Placed
     hardware: Hardware
-    depth: int
+    pool: Pool
+    effort: int = EFFORT_TENSORS
+    done: dict[Combination, Trial] = field(default_factory=dict)
+    failed: dict[Combination, str] = field(default_factory=dict)
+    _placed: dict[Combination, Placed] = field(default_factory=dict)
+    _loans: dict[Combination, Loan] = field(default_factory=dict)
+    _efforts: list[int] = field(default_factory=list)  # lists, which threads may add to at once
+    _fit_efforts: list[int] = field(default_factory=list)
 
-    @cached_property
-    def given(self) -> Option:
-        return self._option(AS_GIVEN, self._lent(AS_GIVEN, self.placed), self.hardware)
+    def __post_init__(self) -> None:
+        self._placed = {(): self.case.fitted, (AS_GIVEN,): self.given}
+        self.own: Combination = () if self.given is self.case.fitted else (AS_GIVEN,)
+        for key in {self.own, ()}:
+            self._count_fit(self._placed[key])
+        self._own_at_depth = self.given
+        self._own_at_depth = self.start(partial(self._trial, self.own)).result().placed
+        self.run([self.own, ()], is_needed=True)
 
-    def start(self, pool: Pool, job: Callable[["Trials"], Result]) -> Future[Result]:
+    def start(self, job: Callable[[Engine], Result]) -> Future[Result]:
         def run(engine: Engine) -> Result:
-            trials = replace(self, request=replace(self.request, engine=engine))
-            vars(trials)["given"] = self.given
-            return job(trials)
+            cards = engine.cards
+            try:
+                return job(engine)
+            finally:
+                if engine.cards != cards:  # it tried another card
+                    engine.use_cards(cards)
 
-        return pool.start(run)
+        return self.pool.start(run)
 
-    def of(self, change: Change) -> Option:
-        line = self.request.line.with_(*change.flags)
-        if change.quant:
-            line = line.without("-hf", "-hff").with_("-m", str(self._in_quant(change)))
-        return self._tried(change, self.request.changed(line))
+    def run(self, combinations: Iterable[Combination], *, is_needed: bool = False) -> None:
+        """Try those that are new, in this order, as far as the effort allows."""
+        by_fit: dict[Combination, list[Combination]] = defaultdict(list)
+        for changes in dict.fromkeys(combinations):
+            if changes not in self.done and changes not in self.failed:
+                by_fit[_placing(changes)].append(changes)
+        waiting = list(by_fit.values())
+        while waiting:
+            # Half at a time, since the effort of a fit is known only afterwards.
+            affordable = (self.effort - sum(self._efforts)) / fmean(self._fit_efforts)
+            if affordable < 1 and not is_needed:
+                waiting = [list(filter(self._needs_no_load, each)) for each in waiting]
+            count = len(waiting) if affordable < 1 or is_needed else math.ceil(affordable / 2)
+            now, waiting = waiting[:count], waiting[count:]
+            for future in [self.start(partial(self._outcomes, each)) for each in now]:
+                for changes, outcome in future.result():
+                    if isinstance(outcome, str):
+                        self.failed[changes] = outcome
+                    else:
+                        self.done[changes] = outcome
 
-    def another_card(self) -> Iterator[Option]:
-        """One more like the last, on the same link and in the x4 slot that many boards have."""
-        cards = self.placed.loaded.cards
-        line = self.request.line
-        is_chosen = line.has("-dev") or line.value("-sm") == "none"
-        if is_chosen or len(cards) >= MAX_CARDS or cards[-1].name in self.request.rig.integrated:
-            return
-        used = [Card(c.free_bytes, name=c.name, description=c.description) for c in cards]
-        name = re.sub(r"\d*$", lambda n: str(int(n[0] or 0) + 1), cards[-1].name, count=1)
-        with Engine([*used, replace(used[-1], name=name)]) as engine:
-            placed = place(replace(self.request, engine=engine), trace=True)
+    def run_aside(self, combinations: Iterable[Combination]) -> None:
+        """The same, at no cost to the effort that is left for the search."""
+        before = sum(self._efforts)
+        self.run(combinations)
+        self.effort += sum(self._efforts) - before
 
-        text = "a second card" if len(cards) == 1 else "another card"
-        price = f"one more with {cards[-1].free_bytes // MIB:,} MiB free"
-        yield self._option(
-            Change("second-card", text, (), "hardware", price), placed, self.hardware
-        )
-        if (x4_gb_s := parse_pcie_gb_s("4.0x4")) < self.hardware.pcie_gb_s:
-            price = "the same in a PCIe 4.0 x4 slot, with all copies priced at that link"
-            change = Change("second-card-x4", f"{text}, x4", (), "hardware", price)
-            yield self._option(change, placed, structs.replace(self.hardware, pcie_gb_s=x4_gb_s))
-
-    def speculation(self) -> Speculation:
-        """Switch it off where it is on, and on where it is off."""
-        line = self.request.line.without(*SPECULATION_FLAGS)
-        if kind := self.request.speculation:
-            change = Change("speculation-off", f"{kind} off", (), "nothing", "")
-        else:
-            has_mtp = any(".nextn." in tensor.name for tensor in self.request.header.tensors)
-            kind, value = ("MTP", "draft-mtp") if has_mtp else ("n-gram speculation", "ngram-mod")
-            change = Change("speculation-on", f"{kind} on", ("--spec-type", value), "nothing", "")
-        switched = self._tried(change, self.request.changed(line.with_(*change.flags)))
-        is_on = not change.flags
-        return Speculation(kind, is_on, switched, round(switched.gain ** (1 if is_on else -1), 3))
-
-    def smaller_quants(self) -> list[Change]:
-        """The next two that really are smaller: the rules cannot shrink every tensor."""
-        header = self.request.header
-
-        def is_smaller(change: Change) -> bool:
-            its = self.request.engine.read_header(self._in_quant(change))
-            return weights_bytes(its) < SMALLER_QUANT_SHARE * weights_bytes(header)
-
-        return list(islice(filter(is_smaller, quants_below(header)), 2))
-
-    def _in_quant(self, change: Change) -> Path:
-        assert change.quant
-        return requantized(
-            self.request.engine, shards(Path(self.request.settings.model)), change.quant
-        )
-
-    def _tried(self, change: Change, request: Request) -> Option:
-        placed = self._lent(change, place(request, trace=True))
-        return self._option(change, placed, self.hardware)
-
-    def _lent(self, change: Change, placed: Placed) -> Placed:
-        """Where the command line lends, the placement as it is at this depth."""
-        if not placed.request.asks_to_lend:
-            return placed
-        loan = Loan.of(placed, [self.depth])
-        if not loan.lending.obstacle:
-            return loan.placed_at(self.depth)
-        if "--kv-lend" in change.flags:
-            raise BadInputError(loan.lending.obstacle)
+    def fit(self, request: Request, place: Callable[[Request], Placed] = fitted) -> Placed:
+        placed = place(request)
+        self._count_fit(placed)
         return placed
 
-    def _option(self, change: Change, placed: Placed, hardware: Hardware) -> Option:
-        speed = speed_of(placed, hardware, self.depth)
+    def count(self, loaded: Inspection, loads: float = 1) -> int:
+        self._efforts.append(effort := round(loads * len(loaded.tensors)))
+        return effort
+
+    def changed(self, changes: Combination, engine: Engine) -> Request:
+        request = replace(self.case.fitted.request, engine=engine)
+        flags: list[str] = []
+        for change in changes:
+            flags += change.flags
+            if change.edit:
+                request, flags = change.edit(request.with_(*flags) if flags else request), []
+        return request.with_(*flags) if flags else request
+
+    def hardware_of(self, placed: Placed) -> Hardware:
+        return hardware_of(placed.loaded, self.case.fitted.loaded, self.hardware)
+
+    def option(self, changes: Combination, placed: Placed, hardware: Hardware) -> Option:
+        depth, turn, own = self.case.depth, self.case.turn, self._own_at_depth
+        speed = speed_of(placed, hardware, depth)
+        gain = generation_tps(work_of(placed), hardware, depth) / generation_tps(
+            work_of(own), self.hardware_of(own), depth
+        )
+        middle, *ends = gain_range(placed, own, hardware, depth)
+        low, high = (round(end * gain / middle, 3) for end in ends)
+        shown = [change for change in changes if change is not AS_GIVEN]
+        if not shown:
+            shown = [AS_GIVEN if changes == self.own else REFIT]
+        costs: list[Cost] = [change.costs for change in shown]
         return Option(
-            name=change.name,
-            change=change.text,
-            flags=list(change.flags),
-            costs=change.costs,
-            price=change.price,
-            quant=change.quant,
+            name="+".join(change.name for change in shown),
+            change=listed([change.text for change in shown]),
+            changes=[change.name for change in shown if change is not AS_GIVEN],
+            flags=self._added_flags(changes, placed),
+            costs=max(costs, key=get_args(Cost).index),
+            price=shown[0].price if len(shown) == 1 else "",
+            quant=next((change.quant for change in changes if change.quant), None),
             plan=placed.placement,
             host_missing_mib=math.ceil(placed.missing_ram_bytes / MIB),
             predicted=speed,
-            gain=1.0 if change is AS_GIVEN else round(speed.tg / self.given.predicted.tg, 3),
+            gain=round(gain, 3),
+            gain_range=(low, high),
+            turn_s=turn and round(turn.seconds(speed.pp, speed.tg), 4),
         )
+
+    def _count_fit(self, placed: Placed) -> None:
+        slowing = (placed.line.value("-ot") or "").count(",") / _PATTERNS_PER_LOAD
+        self._fit_efforts.append(self.count(placed.loaded, (placed.test_loads + 1) * (1 + slowing)))
+
+    def _needs_no_load(self, changes: Combination) -> bool:
+        return _placing(changes) in (self._loans if LEND in changes else self._placed)
+
+    def _outcomes(
+        self, combinations: list[Combination], engine: Engine
+    ) -> list[tuple[Combination, Trial | str]]:
+        def outcomes() -> Iterator[tuple[Combination, Trial | str]]:
+            for changes in combinations:
+                try:
+                    yield changes, self._trial(changes, engine)
+                except FitcheckError as error:  # not every model takes every cache or quant
+                    yield changes, reason(error)
+
+        return list(outcomes())
+
+    def _trial(self, changes: Combination, engine: Engine) -> Trial:
+        key = _placing(changes)
+        if key not in self._placed:
+            place = next((change.place for change in key if change.place), fitted)
+            self._placed[key] = self.fit(self.changed(key, engine), place)
+        placed = self._placed[key]
+        request = replace(placed.request, engine=engine)
+        if request.rig.cards != engine.cards:
+            request = request.on(request.rig)
+        placed, obstacle = replace(placed, request=request), ""
+
+        if LEND in changes or request.asks_to_lend:
+            placed, obstacle = self._lent(key, placed)
+        changes = tuple(change for change in changes if not (obstacle and change is LEND))
+        if added := [f for c in changes if c.role == "adds" and c is not LEND for f in c.flags]:
+            placed = replace(placed, request=request.with_(*added), line=placed.line.with_(*added))
+        option = self.option(changes, placed, self.hardware_of(placed))
+        return Trial(changes, placed, option, obstacle)
+
+    def _lent(self, key: Combination, placed: Placed) -> tuple[Placed, str]:
+        """The placement as it is at the depth, or what keeps it from lending."""
+        if placed.is_on_card:
+            return placed, "all is on the card already"
+        if not all(card.total_bytes <= card.free_bytes for card in placed.loaded.cards):
+            return placed, "does not fit"
+        if key not in self._loans:
+            self._loans[key] = Loan.of(placed, [self.case.depth])
+            loads = 1 if self._loans[key].lending.obstacle else _LOADS_OF_A_LOAN
+            self.count(placed.loaded, loads)
+        loan = self._loans[key]
+        if loan.lending.obstacle:
+            return placed, loan.lending.obstacle
+        return replace(loan.placed_at(self.case.depth), request=placed.request), ""
+
+    def _added_flags(self, changes: Combination, placed: Placed) -> list[str]:
+        start = self.given if AS_GIVEN in changes else self.case.fitted
+        flags = added_flags(placed.request.line.without(*MODEL_FLAGS), start.request.line)
+        return [*flags, *LEND.flags * (LEND in changes)]
+
+
+def added_flags(line: CommandLine, before: CommandLine) -> list[str]:
+    added = tuple(argument for argument in line.arguments if argument not in before.arguments)
+    return replace(line, arguments=added).words
+
+
+def listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def reason(error: FitcheckError) -> str:
+    return str(error).rpartition(".gguf: ")[2]
+
+
+def _placing(changes: Combination) -> Combination:
+    return tuple(change for change in changes if change.role != "adds")
