@@ -44,6 +44,9 @@ TurnText = Annotated[
         "both, and not by generation alone.",
     ),
 ]
+Thorough = Annotated[
+    bool, typer.Option("--thorough", help="Skip no step of the search, however large the model.")
+]
 
 
 @with_machine({})
@@ -54,6 +57,7 @@ def command(
     depth: Depth = None,
     turn: TurnText = None,
     quant: Quant = None,
+    thorough: Thorough = False,
     as_json: Json = False,
 ) -> None:
     """Find the fastest combination of changes at each price: nothing, quality, context, a card.
@@ -70,7 +74,7 @@ def command(
     pasted = read_pasted(words or [])
     rig, errors = Rig.of(stated), console(stderr=True)
     with open_request(rig, pasted.line, quant) as request, errors.status("Fitting each option"):
-        advice = advise(request, *wanted)
+        advice = advise(request, *wanted, thorough=thorough)
     advice = msgspec.structs.replace(advice, notes=pasted.notes + advice.notes)
     if as_json:
         print_json(advice)

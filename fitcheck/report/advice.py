@@ -53,7 +53,12 @@ def _verdict(advice: Advice) -> str:
     given, best = advice.given, advice.best
     now = f"your command {_state(advice)}"
     if best is given:
-        return f"Keep your command: it {_state(advice)}, and no free change gains on any build."
+        return f"Keep your command: it {_state(advice)}, and nothing free is faster on any build."
+    if best and given.starts and best.seconds >= given.seconds:
+        return (
+            f"Nothing free is faster on any build: {now}. "
+            f"If it runs out of memory, the fastest that fits gives {_speed(advice, best)}."
+        )
     if best:
         return f"Change it: {now}. With nothing lost: {_speed(advice, best)}."
     if any(price != "hardware" for price in advice.choices):
@@ -92,7 +97,8 @@ def _goal(advice: Advice) -> Iterator[str]:
     elif option is advice.given:
         yield f"Your command reaches {goal} already."
     elif option.costs in ("nothing", "convenience"):
-        yield f"{goal} is within reach with nothing lost."
+        where = ", on a patched llama-server" * ("lend" in option.changes)
+        yield f"{goal} is within reach with nothing lost{where}."
     else:
         yield f"The least loss that reaches {goal}: {_speed(advice, option)}, by {option.change}."
 
@@ -105,7 +111,7 @@ def _choices(advice: Advice) -> Iterator[str]:
 
 
 def _is_one_change(option: Option) -> bool:
-    return len(option.changes) == 1
+    return "+" not in option.name and not option.name.startswith("together")
 
 
 def _ranking(advice: Advice, heading: str, options: Iterable[Option]) -> Table:

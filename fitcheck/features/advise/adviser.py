@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import ceil
+from math import ceil, inf
 
 from msgspec import structs
 
@@ -13,14 +13,22 @@ from fitcheck.engine.flags import PLACEMENT_FLAGS, SPECULATION_FLAGS
 from fitcheck.engine.pool import open_pool
 from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.features.advise import search as goals
-from fitcheck.features.advise.changes import LEVERS, Case, Change, quant_change
+from fitcheck.features.advise.cards import too_full
+from fitcheck.features.advise.changes import LEVERS, Case, Change, leaving_out, quant_change
 from fitcheck.features.advise.contexts import Contexts
 from fitcheck.features.advise.experts import fitted
 from fitcheck.features.advise.quants import weights_bytes
 from fitcheck.features.advise.ranking import NOT_TRIED, Ranking
-from fitcheck.features.advise.results import Advice, LargestContext, Offer, Option, Price, Speculation
+from fitcheck.features.advise.results import (
+    Advice,
+    LargestContext,
+    Offer,
+    Option,
+    Price,
+    Speculation,
+)
 from fitcheck.features.advise.search import TOLERANCE, Lever, Search
-from fitcheck.features.advise.trials import Combination, Trial, Trials, reason
+from fitcheck.features.advise.trials import EFFORT_TENSORS, Trial, Trials, reason
 from fitcheck.planning.overrides import placement_flags
 from fitcheck.planning.placed import Placed, command_notes, place
 from fitcheck.planning.request import Request
@@ -35,10 +43,13 @@ def advise(
     depth: int | None = None,
     min_tps: float | None = None,
     turn: Turn | None = None,
+    *,
+    thorough: bool = False,
 ) -> Advice:
     """Options are compared at `depth`: by default, half of one chat's context.
 
-    They are ranked by the time of a `turn`, or without one by the speed of generation.
+    They are ranked by the time of a `turn`, or without one by the speed of generation. For
+    a large model the search leaves out its least useful steps, unless it is to be `thorough`.
     """
     hardware = hardware_for(request)
     if depth is None and turn and turn.depth:
@@ -50,11 +61,16 @@ def advise(
             f"Gains are over your command with its {' and '.join(flags)}. "
             "A change that frees memory lets --fit place the model instead."
         )
+    for card in too_full(given.loaded):
+        notes.append(
+            f"{card.name} has only {card.free_bytes // MIB:,} MiB free, less than its margin, "
+            "so the advice leaves it out."
+        )
     levers, rejected = levers_of(case)
     changes = [change for lever in levers for change in lever]
 
     with open_pool(request.engine) as pool:
-        trials = Trials(case, given, hardware, pool)
+        trials = Trials(case, hardware, pool, inf if thorough else EFFORT_TENSORS)
         contexts = _contexts(trials, changes, min_tps)
         ranking = Ranking(trials, rejected=rejected)
         speculation = _speculation(trials, changes, ranking)
@@ -64,6 +80,7 @@ def advise(
     own = trials.done[trials.own].option
     choices = {price: _named(trial.option, own, ranking) for price, trial in chosen.items()}
     options = ranking.fastest_first
+    offered = [case.left_out, *changes] if case.left_out else changes
     notes += command_notes(request, (option.plan for option in (own, *options)))
     if any(flag.startswith("SIM") for option in options for flag in option.flags):
         notes.append("In -dev, put your cards' names, such as CUDA0, for SIM0 and the like.")
@@ -78,7 +95,7 @@ def advise(
         choices=choices,
         options=options,
         quants=quants,
-        changes={c.name: Offer(c.text, list(c.flags), c.price) for c in changes},
+        changes={c.name: Offer(c.text, list(c.flags), c.price) for c in offered},
         rejected=ranking.rejected,
         speculation=speculation,
         contexts=contexts,
@@ -87,15 +104,23 @@ def advise(
 
 
 def case_of(given: Placed, depth: int | None, turn: Turn | None) -> Case:
-    placed, request = given, given.request
-    if request.settings.user_placed or placement_flags(request.line):
+    request, full = given.request, too_full(given.loaded)
+    left_out = leaving_out("without-full-card", full, given.loaded) if full else None
+    if left_out and left_out.edit:
+        request = left_out.edit(request)
+    if placement_flags(request.line):
         request = request.without(*PLACEMENT_FLAGS)
-        if request.settings.user_placed:
-            raise BadInputError("llama.cpp's config.ini sets the placement, so --fit cannot advise")
-        placed = fitted(request)
-    half = given.loaded.sequence_context // 2
-    ranked_depth = half if depth is None else depth
-    return Case(placed, ranked_depth, depth is not None, turn, request.published_quants())
+    if request.settings.user_placed:
+        raise BadInputError("llama.cpp's config.ini sets the placement, so --fit cannot advise")
+    return Case(
+        given=given,
+        fitted=given if request is given.request else fitted(request),
+        left_out=left_out,
+        depth=given.loaded.sequence_context // 2 if depth is None else depth,
+        is_depth_stated=depth is not None,
+        turn=turn,
+        published=request.published_quants(),
+    )
 
 
 def levers_of(case: Case) -> tuple[list[Lever], dict[str, str]]:
@@ -159,19 +184,26 @@ def _choices(
     """The steps are in the order of their worth, since effort may run out."""
 
     def is_answered() -> bool:
-        found = filter(None, map(search.choice, (*goals.LOSSLESS_GOALS, *paid[:2])))
+        found = filter(None, map(search.choice, (*lossless, *lossy)))
         return any(trial.option.predicted.tg >= (min_tps or 0) for trial in found)
 
-    paid = list(goals.PAID_GOALS)
-    search.climb([*goals.LOSSLESS_GOALS, *paid])
+    lossless, lossy = goals.LOSSLESS_GOALS, list(goals.LOSSY_GOALS)
+    search.begin(lossless)
+    search.climb(lossless)
+    search.begin([*lossy, goals.HARDWARE])
+    search.climb(lossy, rounds=1)
     if not is_answered():
-        paid.append(goals.LAST_RESORT)
-        search.climb(paid[-1:])
+        lossy.append(goals.LAST_RESORT)
+        search.begin(lossy)
+        search.climb(lossy, rounds=1)
     if min_tps:
         search.reach(min_tps)
-    search.trim(goals.LOSSLESS_GOALS)
-    search.trim([goal for goal in paid if _pays(search, goal)])
+    search.trials.run((change,) for change in changes if change.role == "frees" and not change.loss)
+    search.trim(lossless)
     ranking.add_alone(changes)
+    paid = [*lossy, goals.HARDWARE]
+    search.climb(paid)  # only now, since a fit on several cards takes the most loads
+    search.trim([goal for goal in paid if _pays(search, goal)])
     ranking.add_together(changes)
 
     shown = [*goals.LOSSLESS_GOALS, *(goal for goal in paid if _pays(search, goal))]
@@ -181,8 +213,10 @@ def _choices(
 
 
 def _pays(search: Search, goal: goals.Goal) -> bool:
-    paid, free = search.choice(goal), search.choice(goals.LOSSLESS_GOALS[0])
-    return bool(paid and (not free or paid.option.seconds * TOLERANCE < free.option.seconds))
+    own, free = search.trials.done[search.trials.own], search.choice(goals.LOSSLESS_GOALS[0])
+    to_beat = [trial.option.seconds for trial in (own, free) if trial and trial.option.starts]
+    paid = search.choice(goal)
+    return bool(paid and paid.option.seconds * TOLERANCE < min(to_beat, default=inf))
 
 
 def _named(option: Option, own: Option, ranking: Ranking) -> str:
@@ -198,7 +232,7 @@ def _named(option: Option, own: Option, ranking: Ranking) -> str:
 
 def _published_quants(trials: Trials, changes: list[Change], ranking: Ranking) -> list[Option]:
     """Each with no other change. They have an effort of their own, the nearest in size first."""
-    published, own_bytes = trials.case.published, weights_bytes(trials.given.request)
+    published, own_bytes = trials.case.published, weights_bytes(trials.case.given.request)
     levers = {change.quant: change for change in changes}
     each = {q: levers.get(q) or _only_shown(q, its, own_bytes) for q, its in published.items()}
     nearest = sorted(each, key=lambda quant: abs(weights_bytes(published[quant]) - own_bytes))
@@ -250,20 +284,17 @@ def _without_speculation(request: Request) -> Request:
 
 
 def _contexts(trials: Trials, changes: list[Change], min_tps: float | None) -> list[LargestContext]:
-    def named(*names: str) -> Combination:
-        return tuple(change for change in changes if change.name in names)
-
-    base = () if trials.case.fitted.loaded.fits else named("fewer-cards")
+    lean = tuple(change for change in changes if change.name in ("one-slot", "q8-cache"))
 
     def on_card(engine: Engine) -> Iterator[LargestContext]:
         """As given, then with the two changes that leave most room for a cache."""
-        yield (first := Contexts(trials, base, engine).on_card())
-        if (lean := named("one-slot", "q8-cache")) and not first.is_trained_limit:
+        yield (first := Contexts(trials, (), engine).on_card())
+        if lean and not first.is_trained_limit:
             with suppress(FitcheckError):  # not every model takes a q8_0 cache
-                yield Contexts(trials, lean + base, engine).on_card()
+                yield Contexts(trials, lean, engine).on_card()
 
     def keeping(tps: float, engine: Engine) -> list[LargestContext]:
-        return [Contexts(trials, base, engine).keeping(tps)]
+        return [Contexts(trials, (), engine).keeping(tps)]
 
     kept = [trials.start(partial(keeping, min_tps))] if min_tps else []  # the longest first
     futures = [trials.start(lambda engine: list(on_card(engine))), *kept]

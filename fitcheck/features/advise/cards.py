@@ -19,13 +19,17 @@ def roomiest(loaded: Inspection) -> Memory:
     return max(reversed(loaded.cards), key=_usable_bytes)
 
 
-def least_useful(loaded: Inspection) -> list[Memory]:
-    """Those that are too full to use, or else the smallest, which costs the ladder and lending."""
-    others = [card for card in loaded.cards if card is not roomiest(loaded)]
-    full = [card for card in others if card.room_bytes < 0 or _usable_bytes(card) <= 0]
-    limit_bytes = _SMALL_SHARE * _usable_bytes(roomiest(loaded))
-    small = [card for card in others if _usable_bytes(card) < limit_bytes]
-    return [card for card in small if card in full] or sorted(small, key=_usable_bytes)[:1]
+def too_full(loaded: Inspection) -> list[Memory]:
+    """Those with less free than their margin, beside one with more."""
+    full = [card for card in loaded.cards if _usable_bytes(card) <= 0]
+    return full if len(full) < len(loaded.cards) else []
+
+
+def smallest(loaded: Inspection) -> list[Memory]:
+    """If it is small: it adds little, and with it go the ladder and lending."""
+    card = min(loaded.cards, key=_usable_bytes)
+    is_small = 0 < _usable_bytes(card) < _SMALL_SHARE * _usable_bytes(roomiest(loaded))
+    return [card] * is_small
 
 
 def without(spare: list[Memory], loaded: Inspection, request: Request) -> Request:
@@ -57,7 +61,9 @@ def with_another(loaded: Inspection, request: Request) -> Request:
 
 def hardware_of(changed: Inspection, given: Inspection, hardware: Hardware) -> Hardware:
     """`hardware` lists the GPUs of `given`'s cards, and the result those of `changed`'s."""
-    gpus = {c.name: hardware.gpus[min(n, len(hardware.gpus) - 1)] for n, c in enumerate(given.cards)}
+    gpus = {
+        c.name: hardware.gpus[min(n, len(hardware.gpus) - 1)] for n, c in enumerate(given.cards)
+    }
     another = gpus[roomiest(given).name]
     return structs.replace(hardware, gpus=tuple(gpus.get(c.name, another) for c in changed.cards))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+from fitcheck.engine import Inspection, Memory
 from fitcheck.engine.flags import (
     DEFAULT_BATCH,
     SMALLEST_CONTEXT,
@@ -51,7 +52,9 @@ class Change:
 class Case:
     """What a lever decides by."""
 
-    fitted: Placed  # the user's command line, as --fit places it
+    given: Placed  # the user's command line
+    fitted: Placed  # the same as --fit places it, on the cards that have room
+    left_out: Change | None  # the cards that have none
     depth: int
     is_depth_stated: bool
     turn: Turn | None
@@ -159,18 +162,20 @@ def stock_order(case: Case) -> Iterator[Change]:
 
 
 def fewer_cards(case: Case) -> Iterator[Change]:
-    loaded = case.fitted.loaded
-    if spare := cards.least_useful(loaded):
-        text = f"leaving out {' and '.join(card.name for card in spare)}"
-        free_mib = sum(card.free_bytes for card in spare) // MIB
-        price = f"gives up {free_mib:,} MiB of free memory"
-        edit = partial(cards.without, spare, loaded)
-        yield Change("fewer-cards", text, (), "convenience", price, "trades", edit=edit)
+    if spare := cards.smallest(case.fitted.loaded):
+        yield leaving_out("fewer-cards", spare, case.fitted.loaded)
+
+
+def leaving_out(name: str, spare: list[Memory], loaded: Inspection) -> Change:
+    text = f"leaving out {' and '.join(card.name for card in spare)}"
+    price = f"gives up {sum(card.free_bytes for card in spare) // MIB:,} MiB of free memory"
+    edit = partial(cards.without, spare, loaded)
+    return Change(name, text, (), "convenience", price, "trades", edit=edit)
 
 
 def second_card(case: Case) -> Iterator[Change]:
-    loaded = case.fitted.loaded
-    if cards.may_add_one(case.fitted):
+    loaded = case.given.loaded
+    if cards.may_add_one(case.given):
         text = "a second card" if len(loaded.cards) == 1 else "another card"
         price = f"one more with {cards.roomiest(loaded).free_bytes // MIB:,} MiB free"
         edit = partial(cards.with_another, loaded)

@@ -51,7 +51,7 @@ class Contexts:
         loaded = fitted.loaded
         self._trials = trials
         self._request = trials.changed(changes, engine)
-        self._flags = added_flags(self._request.line.without("-c"), fitted.request.line)
+        self._flags = added_flags(self._request.line.without("-c"), trials.case.given.request.line)
         self._limit = max(STEP, loaded.trained_context)
         self._chats = 1 if "-np" in self._flags else loaded.context // loaded.sequence_context
         self._given_tokens = loaded.sequence_context

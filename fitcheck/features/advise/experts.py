@@ -43,7 +43,9 @@ def cache_in_all_room(request: Request) -> Placed:
             return placed
         # Several cards share the cache as they share the layers, not as they have room.
         pairs = zip(bare.cards, placed.loaded.cards, strict=True)
-        shares = (b.room_bytes / (b.room_bytes - c.room_bytes) for b, c in pairs if c.room_bytes < 0)
+        shares = (
+            b.room_bytes / (b.room_bytes - c.room_bytes) for b, c in pairs if c.room_bytes < 0
+        )
         size_mib = int(size_mib * min(shares)) - 1
     raise BadInputError("the card has no room for a cache")
 

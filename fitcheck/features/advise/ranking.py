@@ -6,13 +6,14 @@ from msgspec import structs
 
 from fitcheck.features.advise.changes import LEND, Change
 from fitcheck.features.advise.results import Option
-from fitcheck.features.advise.trials import Combination, Trials
+from fitcheck.features.advise.trials import AS_GIVEN, Combination, Trials
 from fitcheck.speed.parts import parse_pcie_gb_s
 
-NOT_TRIED = "not tried alone, to save time"
+NOT_TRIED = "not tried alone, to save time; --thorough tries all"
 
 _WORTHWHILE_GAIN = 1.01
 _WORTHWHILE_PREFILL_GAIN = 1.1
+_BEARABLE_GAIN = 0.9  # of generation, in exchange for that
 # What goes into `together`, and from what gain. Half the batch can halve the prefill.
 _COMBINED_FROM = {"one-slot": 1.0, "smaller-ub": 1.05, "smaller-margin": 1.0}
 
@@ -30,12 +31,14 @@ class Ranking:
     def add_alone(self, changes: list[Change]) -> None:
         """Lending and the like go on the user's own placement, where they work there."""
         own, done = self.trials.own, self.trials.done
-        self.trials.run((change,) for change in changes)
+        # Effort may run out, and the first of these tell most.
+        urgent = sorted(changes, key=lambda c: (c.role == "alone", c.costs == "hardware", c.loss))
+        self.trials.run((change,) for change in urgent)
         if own:
-            self._add("refit", ())
+            self._add(done[()].option.name, ())
         for change in changes:
             on_own = done.get((*own, change))
-            is_kept = on_own and on_own.option.runs and not on_own.obstacle
+            is_kept = on_own and on_own.option.starts and not on_own.obstacle
             self._add(change.name, (*own, change) if is_kept else (change,))
             if change.name == "second-card" and change.name in self.options:
                 self._add_in_x4_slot(change)
@@ -64,7 +67,7 @@ class Ranking:
             self.rejected[name] = trials.failed.get(changes, NOT_TRIED)
         elif trial.obstacle and LEND in changes:
             self.rejected[name] = trial.obstacle
-        elif not trial.option.plan.fits:
+        elif not (trial.option.plan.fits or AS_GIVEN in changes):
             self.rejected[name] = "does not fit"
         elif self._is_worthwhile(trial.option, trials.own) and (
             not changes or changes[0] in trials.own or self._is_worthwhile(trial.option, ())
@@ -75,12 +78,13 @@ class Ranking:
 
     def _is_worthwhile(self, option: Option, other: Combination) -> bool:
         before = self.trials.done[other].option
-        prefill_gain = option.predicted.pp / before.predicted.pp
+        gain = before.seconds / option.seconds
+        reads_faster = option.predicted.pp / before.predicted.pp >= _WORTHWHILE_PREFILL_GAIN
         return (
             not (before.plan.fits or before.starts)
             or option.host_missing_mib < before.host_missing_mib
-            or before.seconds / option.seconds >= _WORTHWHILE_GAIN
-            or (not option.turn_s and prefill_gain >= _WORTHWHILE_PREFILL_GAIN)
+            or gain >= _WORTHWHILE_GAIN
+            or (reads_faster and gain >= _BEARABLE_GAIN and not option.turn_s)
         )
 
     def _add_in_x4_slot(self, change: Change) -> None:

@@ -35,11 +35,8 @@ class Goal:
 
 
 LOSSLESS_GOALS = (Goal("nothing"), Goal("any-build", may_lend=False))
-PAID_GOALS = (
-    Goal("quality", ("quality",)),
-    Goal("context", ("context",)),
-    Goal("hardware", ("hardware",)),
-)
+LOSSY_GOALS = (Goal("quality", ("quality",)), Goal("context", ("context",)))
+HARDWARE = Goal("hardware", ("hardware",))
 LAST_RESORT = Goal("quality-and-context", ("quality", "context"))
 
 
@@ -48,22 +45,21 @@ class Search:
     trials: Trials
     levers: list[Lever]
 
-    def climb(self, goals: Sequence[Goal]) -> None:
-        goals = [goal for goal in goals if goal.holds(self._start(goal))]
-        self.trials.run(map(self._start, goals), is_needed=True)
+    def begin(self, goals: Sequence[Goal]) -> None:
+        """One try for each goal, whatever effort it takes."""
+        self.trials.run((self._start(g) for g in goals if g.holds(self._start(g))), is_needed=True)
         self.trials.run((*self.trials.own, c) for c in self._changes() if c.role == "adds")
+
+    def climb(self, goals: Sequence[Goal], rounds: int = _ROUNDS) -> None:
         # Whether a trade pays matters more than which quant does, and effort may run out.
         levers = sorted(self.levers, key=lambda lever: all(c.role != "trades" for c in lever))
-        for round_ in range(_ROUNDS):
-            for lever in levers:
-                is_trade = any(change.role == "trades" for change in lever)
-                steps = [
-                    step
-                    for goal in goals
-                    if is_trade or any(c.role == "adds" or c.costs in goal.pays for c in lever)
-                    for step in self._steps(goal, self._summit(goal), lever)
-                ]
-                self.trials.run(steps, is_needed=is_trade and not round_ and not self._any_runs())
+        for lever in levers * rounds:
+            self.trials.run(
+                step
+                for goal in goals
+                if any(c.role in ("trades", "adds") or c.costs in goal.pays for c in lever)
+                for step in self._steps(goal, self._summit(goal), lever)
+            )
 
     def trim(self, goals: Sequence[Goal]) -> None:
         """Try each choice without each of its changes, the dearest first."""
@@ -71,14 +67,14 @@ class Search:
             self.trials.run(
                 step
                 for goal in goals
-                if (choice := self.choice(goal)) and set(choice.changes) & set(lever)
+                if (choice := self.choice(goal)) and self._may_spare(choice, lever)
                 for step in self._steps(goal, choice.changes, lever)
                 if _burden(step) < _burden(choice.changes)
             )
 
     def reach(self, min_tps: float) -> Trial | None:
         """The least loss that generates this fast."""
-        for goal in (PAID_GOALS[0], LAST_RESORT):
+        for goal in (LOSSY_GOALS[0], LAST_RESORT):
             summit = self._summit(goal)
             if self._reaching(min_tps, self._running(goal)):
                 lossy = [lever for lever in self.levers if lever[0].costs == "quality"]
@@ -94,7 +90,10 @@ class Search:
         if not (found := self._reaching(min_tps, self._running())):
             return None
         least = min(_loss(trial.changes) for trial in found)
-        return _simplest([trial for trial in found if _loss(trial.changes) == least])
+        found = [trial for trial in found if _loss(trial.changes) == least]
+        unpatched = [trial for trial in found if LEND not in trial.changes]
+        own = [trial for trial in found if trial.changes == self.trials.own]
+        return _simplest(own or unpatched or found)
 
     def choice(self, goal: Goal) -> Trial | None:
         return _simplest(self._running(goal))
@@ -107,8 +106,14 @@ class Search:
             if goal is None or goal.holds(trial.changes)
         ]
 
-    def _any_runs(self) -> bool:
-        return any(trial.option.costs != "hardware" for trial in self._running())
+    def _may_spare(self, choice: Trial, lever: Lever) -> bool:
+        """What frees memory and gains alone also gains here, until all is on the card."""
+        if not (change := next((c for c in choice.changes if c in lever), None)):
+            return False
+        alone, fitted = self.trials.done.get((change,)), self.trials.done[()]
+        if change.role != "frees" or change.loss or choice.placed.is_on_card or not alone:
+            return True
+        return alone.option.seconds * TOLERANCE > fitted.option.seconds
 
     @staticmethod
     def _reaching(min_tps: float, trials: list[Trial]) -> list[Trial]:
@@ -121,8 +126,13 @@ class Search:
         return tuple(change for change in (AS_GIVEN, *self._changes()) if change in changes)
 
     def _start(self, goal: Goal) -> Combination:
-        helping = [[c for c in lever if c.role != "trades" and goal.allows(c)] for lever in self.levers]
-        return tuple(changes[-1] for changes in helping if changes)
+        """The last of each lever that is no trade, and the trades that pay with nothing lost."""
+        traded = self._summit(LOSSLESS_GOALS[0]) if goal.pays else ()
+        changes = []
+        for lever in self.levers:
+            helping = [c for c in lever if c in traded or (c.role != "trades" and goal.allows(c))]
+            changes += helping[-1:]
+        return tuple(changes)
 
     def _summit(self, goal: Goal) -> Combination:
         """The fastest so far, with any change that took no effect there: elsewhere it may."""

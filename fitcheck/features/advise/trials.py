@@ -33,8 +33,9 @@ REFIT = Change("refit", "--fit's placement", (), "nothing", "")
 
 # A test load takes time in proportion to its tensors, so effort counts those. Unlike a clock, that
 # gives the same advice on any machine. docs/planning.md says what this comes to in seconds.
-EFFORT_TENSORS = 125_000
+EFFORT_TENSORS = 190_000
 _LOADS_OF_A_LOAN = 3
+_LOADS_WITH_A_DRAFT = 1.3
 _PATTERNS_PER_LOAD = 25  # the loader compiles each for every tensor
 
 
@@ -51,10 +52,9 @@ class Trials:
     """Remembers all that it has tried. Combinations that differ only in `adds` share one fit."""
 
     case: Case
-    given: Placed
     hardware: Hardware
     pool: Pool
-    effort: int = EFFORT_TENSORS
+    effort: float
     done: dict[Combination, Trial] = field(default_factory=dict)
     failed: dict[Combination, str] = field(default_factory=dict)
     _placed: dict[Combination, Placed] = field(default_factory=dict)
@@ -63,11 +63,11 @@ class Trials:
     _fit_efforts: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._placed = {(): self.case.fitted, (AS_GIVEN,): self.given}
-        self.own: Combination = () if self.given is self.case.fitted else (AS_GIVEN,)
+        self._placed = {(): self.case.fitted, (AS_GIVEN,): self.case.given}
+        self.own: Combination = () if self.case.given is self.case.fitted else (AS_GIVEN,)
         for key in {self.own, ()}:
             self._count_fit(self._placed[key])
-        self._own_at_depth = self.given
+        self._own_at_depth = self.case.given
         self._own_at_depth = self.start(partial(self._trial, self.own)).result().placed
         self.run([self.own, ()], is_needed=True)
 
@@ -94,7 +94,8 @@ class Trials:
             affordable = (self.effort - sum(self._efforts)) / fmean(self._fit_efforts)
             if affordable < 1 and not is_needed:
                 waiting = [list(filter(self._needs_no_load, each)) for each in waiting]
-            count = len(waiting) if affordable < 1 or is_needed else math.ceil(affordable / 2)
+            is_bounded = affordable >= 1 and not is_needed
+            count = math.ceil(min(len(waiting), affordable / 2)) if is_bounded else len(waiting)
             now, waiting = waiting[:count], waiting[count:]
             for future in [self.start(partial(self._outcomes, each)) for each in now]:
                 for changes, outcome in future.result():
@@ -115,6 +116,8 @@ class Trials:
         return placed
 
     def count(self, loaded: Inspection, loads: float = 1) -> int:
+        has_draft = any(memory.draft_bytes for memory in loaded.memory)
+        loads *= _LOADS_WITH_A_DRAFT if has_draft else 1
         self._efforts.append(effort := round(loads * len(loaded.tensors)))
         return effort
 
@@ -128,7 +131,7 @@ class Trials:
         return request.with_(*flags) if flags else request
 
     def hardware_of(self, placed: Placed) -> Hardware:
-        return hardware_of(placed.loaded, self.case.fitted.loaded, self.hardware)
+        return hardware_of(placed.loaded, self.case.given.loaded, self.hardware)
 
     def option(self, changes: Combination, placed: Placed, hardware: Hardware) -> Option:
         depth, turn, own = self.case.depth, self.case.turn, self._own_at_depth
@@ -139,16 +142,18 @@ class Trials:
         middle, *ends = gain_range(placed, own, hardware, depth)
         low, high = (round(end * gain / middle, 3) for end in ends)
         shown = [change for change in changes if change is not AS_GIVEN]
+        if self.case.left_out and AS_GIVEN not in changes:
+            shown.insert(0, self.case.left_out)
         if not shown:
             shown = [AS_GIVEN if changes == self.own else REFIT]
         costs: list[Cost] = [change.costs for change in shown]
         return Option(
-            name="+".join(change.name for change in shown),
+            name="+".join(c.name for c in shown if c is not self.case.left_out) or shown[0].name,
             change=listed([change.text for change in shown]),
             changes=[change.name for change in shown if change is not AS_GIVEN],
             flags=self._added_flags(changes, placed),
             costs=max(costs, key=get_args(Cost).index),
-            price=shown[0].price if len(shown) == 1 else "",
+            price=shown[-1].price if len(changes) - (AS_GIVEN in changes) <= 1 else "",
             quant=next((change.quant for change in changes if change.quant), None),
             plan=placed.placement,
             host_missing_mib=math.ceil(placed.missing_ram_bytes / MIB),
@@ -212,9 +217,8 @@ class Trials:
         return replace(loan.placed_at(self.case.depth), request=placed.request), ""
 
     def _added_flags(self, changes: Combination, placed: Placed) -> list[str]:
-        start = self.given if AS_GIVEN in changes else self.case.fitted
-        flags = added_flags(placed.request.line.without(*MODEL_FLAGS), start.request.line)
-        return [*flags, *LEND.flags * (LEND in changes)]
+        line = placed.request.line.without(*MODEL_FLAGS)
+        return [*added_flags(line, self.case.given.request.line), *LEND.flags * (LEND in changes)]
 
 
 def added_flags(line: CommandLine, before: CommandLine) -> list[str]:
