@@ -4,33 +4,24 @@ from msgspec import Struct
 
 
 class Coefficients(Struct, frozen=True):
-    ram_efficiency: float
-    core_weights_per_s: float  # of Q4_K
-    core_attention_flops: float
-    core_uncached_bytes_per_s: float
-    core_state_bytes_per_s: float
-    further_token_share: float  # of a core's time for a batch's first token
-    gpu_efficiency: float
-    gpu_flops_per_fp32_flop: float
-    gpu_operation_s: float
-    pcie_efficiency: float
-    staging_bytes_per_s: float
-    split_s: float
-    expert_reuse: float  # a MoE cache misses (the share of experts that it cannot hold) ** this
+    """The defaults are guesses, which a refit starts from."""
+
+    ram_efficiency: float = 0.8
+    core_weights_per_s: float = 30e9  # of Q4_K
+    core_attention_flops: float = 10e9
+    core_uncached_flops: float = 4e9  # the wait for a KV cache that is past the CPU's own
+    core_state_bytes_per_s: float = 2e9
+    further_token_share: float = 0.5  # of a core's time for a batch's first token
+    gpu_efficiency: float = 0.8
+    gpu_vector_flops_share: float = 0.4  # of the FP32 rate, for a few tokens
+    gpu_matrix_flops_share: float = 1.5  # for many
+    gpu_operation_s: float = 1.5e-6
+    pcie_efficiency: float = 0.8
+    staging_bytes_per_s: float = 20e9
+    split_s: float = 20e-6
+    batch_s: float = 0.5e-3  # to set up a graph and choose a token
+    expert_reuse: float = 4  # a MoE cache misses (the share of experts that it lacks) ** this
 
 
-FITTED = Coefficients(
-    ram_efficiency=0.85,
-    core_weights_per_s=25e9,
-    core_attention_flops=9e9,
-    core_uncached_bytes_per_s=0.4e9,
-    core_state_bytes_per_s=2e9,
-    further_token_share=0.35,
-    gpu_efficiency=0.8,
-    gpu_flops_per_fp32_flop=1.7,
-    gpu_operation_s=1.2e-6,
-    pcie_efficiency=0.8,
-    staging_bytes_per_s=19e9,
-    split_s=20e-6,
-    expert_reuse=5.0,
-)
+GUESSED = Coefficients()
+FITTED = GUESSED

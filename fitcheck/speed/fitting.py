@@ -1,7 +1,7 @@
 """Fitting a machine's rates to timings. A side that the timings say nothing about stays nominal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,6 @@ _HOST_RATES = RATES_OF["ram"] + RATES_OF["threads"]
 _SIDES = np.array(
     [rate if rate in TEXT_RATES else "host" if rate in _HOST_RATES else "card" for rate in RATES]
 )
-_SHORTEST_S = 1e-9
 _STEPS = 40
 _MAX_STEP = 0.25
 _NUDGE = 1e-3
@@ -44,7 +43,7 @@ class Observation:
         parts = token_seconds(
             self.work, hardware.with_threads(self.threads), depth, self.coefficients
         )
-        return max(parts.host if self.is_host_share else sum(parts), _SHORTEST_S)
+        return parts.host + self.coefficients.batch_s if self.is_host_share else sum(parts)
 
     def predicted_tg(self, hardware: Hardware) -> float:
         return 1 / self.token_s(hardware, self.depth)
@@ -64,14 +63,16 @@ def calibrate(hardware: Hardware, observations: Sequence[Observation]) -> Hardwa
         factors = zip(RATES, np.exp(logs).tolist(), strict=True)
         return hardware.calibrated({rate: Factor(value, 0) for rate, value in factors})
 
+    noises = [_GENERATION_NOISE] * len(observations)
+    noises += [_PREFILL_NOISE for seen in observations if seen.pp]
+
     def misses(logs: Vector) -> Vector:
-        return np.concatenate([to_deviations @ logs, _misses(scaled(logs), observations)])
+        errors = log_errors(scaled(logs), observations) / noises
+        return np.concatenate([to_deviations @ logs, errors])
 
     logs: Vector = np.zeros(len(RATES))
     for _ in range(_STEPS):
-        now = misses(logs)
-        nudged = [misses(logs + nudge) for nudge in np.eye(len(RATES)) * _NUDGE]
-        slopes = (np.array(nudged) - now).T / _NUDGE
+        now, slopes = slopes_at(misses, logs)
         step = np.linalg.lstsq(slopes, -now, rcond=None)[0]
         logs = logs + step * _MAX_STEP / max(np.abs(step).max(), _MAX_STEP)
         if np.abs(step).max() < _NUDGE:
@@ -98,10 +99,15 @@ def _covariance(spreads: Vector) -> Vector:
     return covariance
 
 
-def _misses(hardware: Hardware, observations: Sequence[Observation]) -> list[float]:
-    misses = []
-    for seen in observations:
-        misses.append(math.log(seen.predicted_tg(hardware) / seen.tg) / _GENERATION_NOISE)
-        if seen.pp:
-            misses.append(math.log(seen.predicted_pp(hardware) / seen.pp) / _PREFILL_NOISE)
-    return misses
+def log_errors(hardware: Hardware, observations: Sequence[Observation]) -> Vector:
+    """Of generation for each observation, then of prefill for those that have it."""
+    ratios = [seen.predicted_tg(hardware) / seen.tg for seen in observations]
+    ratios += [seen.predicted_pp(hardware) / seen.pp for seen in observations if seen.pp]
+    return np.log(ratios)
+
+
+def slopes_at(function: Callable[[Vector], Vector], point: Vector) -> tuple[Vector, Vector]:
+    """The function's values, and a column of their slopes for each of its arguments."""
+    now = function(point)
+    nudged = [function(point + nudge) for nudge in np.eye(len(point)) * _NUDGE]
+    return now, (np.array(nudged) - now).T / _NUDGE

@@ -74,6 +74,7 @@ class Hardware(Struct, frozen=True):
         if rate in self.calibration:
             return self.calibration[rate]
         is_assumed = any(rate in RATES_OF[part] for part in self.assumed)
+        is_assumed |= self.core_speed != 1 and rate in RATES_OF["threads"]  # servers differ widely
         return Factor(1.0, math.hypot(_SPREADS[rate], _ASSUMED_SPREAD * is_assumed))
 
     def scale(self, rate: Rate) -> float:

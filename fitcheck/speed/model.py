@@ -18,6 +18,7 @@ from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.speed.work import Batch, Work
 
 SPLIT_S = FITTED.split_s
+_VECTOR_TOKENS = 8  # up to here, a card multiplies a matrix by each token in turn
 RANGE_DEVIATIONS = 1.645  # a range is meant to hold 9 machines in 10
 _MODEL_SPREAD = 0.08  # what no calibration removes
 
@@ -123,7 +124,9 @@ def seconds(
         cells = work.attended(read.cells, depth)
         fill = cells / read.cells if read.cells else 1
         if read.device != HOST:
-            card += fill * card_seconds(read, hardware, work.cards.index(read.device), k)
+            card += fill * card_seconds(
+                read, hardware, work.cards.index(read.device), batch.tokens, k
+            )
         elif read.kind == "weights":
             host_weights += host_seconds(read, hardware, 0, batch.tokens, k)
         else:
@@ -134,16 +137,16 @@ def seconds(
     missed = (1 - cache.held_share) ** (k.expert_reuse * hardware.scale("expert_reuse"))
     weights_bytes = batch.weights_bus_bytes
     for read in batch.lookups:
-        card += card_seconds(read, hardware, work.cards.index(read.device), k)
+        card += card_seconds(read, hardware, work.cards.index(read.device), batch.tokens, k)
         host_weights += missed * cache.cpu_share * host_seconds(read, hardware, 0, batch.tokens, k)
         weights_bytes += missed * (1 - cache.cpu_share) * read.size_bytes
 
     other_bytes = batch.bus_bytes + batch.bus_bytes_when_full * min(1, depth / work.context)
-    # Pageable memory is copied to a pinned buffer first, and then sent.
+    # Pageable memory is copied to a pinned buffer by one core, and then sent.
     staging_s = (other_bytes + weights_bytes * (not work.is_pinned)) / k.staging_bytes_per_s
     link_s = (other_bytes + weights_bytes) / (hardware.pcie_gb_s * 1e9 * k.pcie_efficiency)
-    bus = (staging_s + link_s) / hardware.scale("bus")
-    splits = batch.splits * k.split_s / hardware.scale("split")
+    bus = (staging_s / hardware.core_speed + link_s) / hardware.scale("bus")
+    splits = k.batch_s + batch.splits * k.split_s / (hardware.core_speed * hardware.scale("split"))
     return Seconds(host_weights, host_cache, card, bus, splits)
 
 
@@ -165,21 +168,26 @@ def host_seconds(
         weights = read.flops / 2 / tokens * (1 + (tokens - 1) * k.further_token_share)
         core_s = weights / (weights_per_s * hardware.scale("core"))
     # Attention strides through the KV cache: past the CPU's own, even a fast core waits each step.
-    uncached_bytes_per_s = k.core_uncached_bytes_per_s * hardware.scale("deep_attention")
-    waiting_s = tokens * read.size_bytes * uncached_share / uncached_bytes_per_s
+    uncached_flops = k.core_uncached_flops * hardware.scale("deep_attention")
+    waiting_s = read.flops * uncached_share / uncached_flops
     cores_s = (core_s / hardware.core_speed + waiting_s) / hardware.threads
     return math.hypot(read.size_bytes / ram_bytes_per_s, cores_s)
 
 
-def card_seconds(read: Read, hardware: Hardware, index: int = 0, k: Coefficients = FITTED) -> float:
+def card_seconds(
+    read: Read, hardware: Hardware, index: int = 0, tokens: int = 1, k: Coefficients = FITTED
+) -> float:
     gpu = hardware.gpus[min(index, len(hardware.gpus) - 1)]
     memory_s = read.size_bytes / (gpu.bandwidth_gb_s * 1e9 * k.gpu_efficiency)
     if read.kind == "kv":  # unpacking a quantized cache takes the time that its size saves
         memory_s *= max(1, 16 / tensor_type(read.type).bits) / hardware.scale("gpu_attention")
     else:
         memory_s /= hardware.scale("gpu")
-    flops_per_s = gpu.tflops * 1e12 * k.gpu_flops_per_fp32_flop * hardware.scale("gpu_compute")
-    return max(memory_s, read.flops / flops_per_s)
+    if tokens <= _VECTOR_TOKENS and read.kind == "weights":
+        flops_share = k.gpu_vector_flops_share * hardware.scale("gpu")
+    else:
+        flops_share = k.gpu_matrix_flops_share * hardware.scale("gpu_compute")
+    return math.hypot(memory_s, read.flops / (gpu.tflops * 1e12 * flops_share))
 
 
 def with_range(

@@ -11,7 +11,10 @@ from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.units import MIB
 
 CPU_CACHE_BYTES = 12 * MIB
-_FREE_OPERATIONS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "NONE")
+_PREFETCHED_STRIDE_BYTES = 1024  # up to here, a CPU fetches the next token's key in time
+_VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "NONE")
+# CUDA fuses these into a norm, a matrix product or the choice of experts.
+_FUSED = ("ADD", "MUL", "GLU", "ARGSORT", "SUM_ROWS", "CLAMP", "DIV")
 
 
 class Batch(Struct, frozen=True):
@@ -87,12 +90,15 @@ def _cached_depth(loaded: Inspection, chats: int) -> int:
     for tensor in loaded.tensors:
         if tensor.role == "kv":
             layer_bytes[tensor.layer] += tensor.size_bytes // chats
-    return loaded.sequence_context * CPU_CACHE_BYTES // max([1, *layer_bytes.values()])
+    cell_bytes = max([0, *layer_bytes.values()]) // loaded.sequence_context
+    if cell_bytes <= 2 * _PREFETCHED_STRIDE_BYTES:  # a key and a value
+        return loaded.sequence_context
+    return CPU_CACHE_BYTES // cell_bytes
 
 
 def _batch(loaded: Inspection, trace: Trace, chats: int, tokens: int) -> Batch:
     share = tokens / trace.tokens
-    operations = sum(n for name, n in trace.operations.items() if name not in _FREE_OPERATIONS)
+    operations = sum(n for name, n in trace.operations.items() if name not in _VIEWS + _FUSED)
     layers_on_cards = sum(device != HOST for device in loaded.layer_devices)
     has_card_cache = any(read.kind == "kv" and read.device != HOST for read in trace.reads)
     mask_cell_bytes = 2 if loaded.flash_attention else 4

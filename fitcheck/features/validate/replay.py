@@ -4,6 +4,9 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec import structs
+
+from fitcheck.cache import digest
 from fitcheck.engine import HOST, Card, Engine, Inspection, parse_cards
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import (
@@ -18,10 +21,11 @@ from fitcheck.features.validate.tables import Row, Table
 from fitcheck.models import find_model
 from fitcheck.models.files import shards
 from fitcheck.models.skeletons import requantized
-from fitcheck.planning.placed import Loan, place
+from fitcheck.planning.placed import Loan, Placed, place
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
 from fitcheck.speed.fitting import Observation
+from fitcheck.speed.flagged import work_of
 from fitcheck.speed.work import Work
 from fitcheck.units import TIB
 
@@ -74,6 +78,8 @@ def _curve(engine: Engine, rig: Rig, table: Table, rows: list[Row]) -> Curve:
     if line.has("--rpc"):  # llama.cpp's parser would connect to it
         raise BadInputError("--rpc: the speed model knows no remote card")
     request = Request.read(engine, line.with_("-m", str(model)), rig)
+    if any(row.header not in (None, digest(request.header, len(row.header or ""))) for row in rows):
+        raise BadInputError(f"{model} is not the file that was timed; pass that one with --model")
     unplaced = request.line.without(*_NOT_OF_THE_SETTING).arguments
     deepest = max(row.depth for row in rows)
     if request.settings.user_placed and not request.settings.context:
@@ -86,7 +92,7 @@ def _curve(engine: Engine, rig: Rig, table: Table, rows: list[Row]) -> Curve:
 
     depths = [row.depth for row in rows]
     loan = Loan.of(placed, depths) if request.asks_to_lend else None
-    works = [Work.of(loan.at(depth) if loan else loaded) for depth in depths]
+    works = [_work(loan.placed_at(row.depth) if loan else placed, row) for row in rows]
     threads = request.settings.threads if _states_threads(line) else None
     moves_weights = _moves_weights(loaded)
     return Curve(
@@ -102,6 +108,13 @@ def _curve(engine: Engine, rig: Rig, table: Table, rows: list[Row]) -> Curve:
         moves_only_layers=placed.placement.stage > 0 and not moves_weights,
         caveats=list(_caveats(table, request, loaded)),
     )
+
+
+def _work(placed: Placed, row: Row) -> Work:
+    work = work_of(placed)
+    if row.counts_rounds and work.round:  # as if no draft were kept
+        return structs.replace(work, round=structs.replace(work.round, acceptance=0))
+    return work
 
 
 def _words(args: str | list[str]) -> list[str]:
@@ -125,8 +138,8 @@ def _caveats(table: Table, request: Request, loaded: Inspection) -> Iterator[str
         is_known = all(gpu.memory_gib for gpu in table.hardware().gpus)
         room = "what such a card usually has free" if is_known else "a card that holds them whole"
         yield f'Rows without -ngl or -ot are fitted to {room}. State "vram" if that is wrong.'
-    if request.speculation:
-        yield "Some rows speculate, and the predicted speeds leave out what that gains."
+    if request.speculation not in (None, "MTP"):
+        yield f"Some rows use {request.speculation}, and the predictions leave out what it gains."
 
 
 def _moves_weights(loaded: Inspection) -> bool:

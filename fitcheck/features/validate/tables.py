@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, structs
 
+from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MAX_THREADS
 from fitcheck.errors import BadInputError
 from fitcheck.planning.gpus import Gpu, Positive, gpu_names, gpu_of_bandwidth, match_gpu
@@ -23,9 +24,14 @@ PUBLISHED = Path(__file__).with_name("published_speed.json")
 MAX_FILE_BYTES = 16 * 2**20
 HOST_SHARE = "measured, host share"
 
+_HEADER = "header="  # in the request that results were saved with
+
 _SERVER_CPU = r"epyc|xeon|threadripper|vcpu"
 _SERVER_CHANNELS = 8
 _SERVER_THREADS = 32
+# A virtual machine gets a share of a server's RAM. Unsloth's offload_cost_model.py gives 27, 67 and
+# 149 GB/s at 4, 16 and 64 threads.
+_WHOLE_SERVER_THREADS, _SHARE_POWER = 64, 0.6
 # The RAM that a table does not state, by what its CPU takes. Others get the typical desktop's.
 _USUAL_RAM = {
     _SERVER_CPU: "DDR4-3200",
@@ -43,6 +49,8 @@ class Row(Struct, frozen=True):
     quant: str | None = None
     calibrate: bool = False
     name: str | None = None  # shown in place of the flags
+    counts_rounds: bool = False  # `tg` is of MTP's rounds, whatever each of them gave
+    header: str | None = None  # the digest of the file's header, where results recorded one
 
 
 class Table(Struct, frozen=True):
@@ -71,9 +79,14 @@ class Table(Struct, frozen=True):
         threads = self._threads()
         hardware = known_hardware(self._gpus(), ram_gb_s, threads, stated_pcie_gb_s(self.pcie))
         usual_ram = next((ram for cpus, ram in _USUAL_RAM.items() if re.search(cpus, cpu)), "")
+        usual_gb_s = stated_ram_gb_s(usual_ram, channels) or hardware.ram_gb_s
+        if is_server and threads:
+            usual_gb_s = round(
+                usual_gb_s * min(1, threads / _WHOLE_SERVER_THREADS) ** _SHARE_POWER, 1
+            )
         return structs.replace(
             hardware,
-            ram_gb_s=ram_gb_s or stated_ram_gb_s(usual_ram, channels) or hardware.ram_gb_s,
+            ram_gb_s=ram_gb_s or usual_gb_s,
             threads=threads or (_SERVER_THREADS if is_server else hardware.threads),
             core_speed=SERVER_CORE_SPEED if is_server else 1.0,
         )
@@ -90,14 +103,18 @@ class Table(Struct, frozen=True):
         return min(int(count[1]), MAX_THREADS) if count else None
 
 
-def read_tables(paths: Sequence[Path]) -> list[Table]:
-    """Read files of tables, files of results, and folders of either."""
+def read_tables(paths: Sequence[Path], models: Sequence[Path] = ()) -> list[Table]:
+    """Read files of tables, files of results, and folders of either.
+
+    Results hold only the name of a user's model. It is one of `models`, or lies in one of them,
+    beside the results or in the working folder.
+    """
     tables: list[Table] = []
     results = []
     for path in dict.fromkeys(measured.find_results(paths)):
         content = _read_json(path)
         if isinstance(content, dict) and "arms" in content:
-            results.append(measured.load(path))
+            results.append(_with_model_found(path, measured.load(path), models))
         else:
             tables += _published(path, content if isinstance(content, list) else [content])
     tables += _tables_of_results(results)
@@ -145,6 +162,23 @@ def _with_model_beside(path: Path, row: Row) -> Row:
     return structs.replace(row, model=str(beside)) if is_beside else row
 
 
+def _with_model_found(
+    path: Path, results: measured.Results, models: Sequence[Path]
+) -> measured.Results:
+    if results.weights != "real" or not any(arm.samples for arm in results.arms):
+        return results
+    places = [*(model.expanduser() for model in models), path.parent, Path()]
+    named = [place for place in places if place.name == results.model]
+    inside = [place / results.model for place in places]
+    # A file under another name may be the same model, and its header will tell.
+    if file := next(filter(os.path.isfile, [*named, *inside, *places]), None):
+        return structs.replace(results, model=str(file))
+    raise BadInputError(
+        f"{path}: these results are of {results.model}, which is not beside them; "
+        "pass --model with that file or its folder"
+    )
+
+
 def _with_distinct_ids(tables: Sequence[Table]) -> Iterator[Table]:
     seen: Counter[str] = Counter()
     for table in tables:
@@ -171,14 +205,27 @@ def _tables_of_results(all_results: Sequence[measured.Results]) -> Iterator[Tabl
 
 
 def _rows(results: measured.Results) -> Iterator[Row]:
+    digests = (word for word in results.request if word.startswith(_HEADER))
+    header = next(digests, "").removeprefix(_HEADER) or None
     for arm in results.arms:
+        is_mtp = CommandLine.parse(arm.args).speculation_types == {"draft-mtp"}
         for depth in arm.depths:
             samples = [sample for sample in arm.samples if sample.depth == depth]
-            if samples and not any(sample.drafted for sample in samples):
+            has_drafts = any(sample.drafted for sample in samples)
+            if samples and (is_mtp or not has_drafts):
                 round_ms = statistics.median(sample.round_ms for sample in samples)
                 prefill_ms = statistics.median(sample.prefill_token_ms for sample in samples)
                 # On the idle card, prefill runs on the card and so takes no time.
                 has_prefill = results.label == "measured" and prefill_ms > 0
                 pp = 1000 / prefill_ms if has_prefill else None
                 if round_ms > 0:
-                    yield Row(results.model, 1000 / round_ms, arm.args, depth, pp, name=arm.name)
+                    yield Row(
+                        results.model,
+                        1000 / round_ms,
+                        arm.args,
+                        depth,
+                        pp,
+                        name=arm.name,
+                        counts_rounds=is_mtp,
+                        header=header,
+                    )
