@@ -19,6 +19,8 @@ Rate = Literal[
     "gpu_compute",
     "bus",
     "split",
+    "acceptance",
+    "expert_reuse",
 ]
 Part = Literal["gpu", "ram", "threads", "pcie"]
 
@@ -41,6 +43,8 @@ _SPREADS: dict[Rate, float] = {
     "gpu_compute": 0.3,
     "bus": 0.35,
     "split": 1.0,
+    "acceptance": 0.55,  # of its odds
+    "expert_reuse": 0.3,
 }
 _ASSUMED_SPREAD = 0.4
 RATES_OF: dict[Part, tuple[Rate, ...]] = {
@@ -49,6 +53,7 @@ RATES_OF: dict[Part, tuple[Rate, ...]] = {
     "threads": ("core", "attention", "deep_attention"),
     "pcie": ("bus",),
 }
+TEXT_RATES: tuple[Rate, ...] = ("acceptance", "expert_reuse")  # the text sets these
 RATES = tuple(_SPREADS)
 SERVER_CORE_SPEED = 0.5
 
@@ -69,6 +74,7 @@ class Hardware(Struct, frozen=True):
         if rate in self.calibration:
             return self.calibration[rate]
         is_assumed = any(rate in RATES_OF[part] for part in self.assumed)
+        is_assumed |= self.core_speed != 1 and rate in RATES_OF["threads"]  # servers differ widely
         return Factor(1.0, math.hypot(_SPREADS[rate], _ASSUMED_SPREAD * is_assumed))
 
     def scale(self, rate: Rate) -> float:

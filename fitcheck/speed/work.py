@@ -11,7 +11,10 @@ from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.units import MIB
 
 CPU_CACHE_BYTES = 12 * MIB
-_FREE_OPERATIONS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "NONE")
+_PREFETCHED_STRIDE_BYTES = 1024  # up to here, a CPU fetches the next token's key in time
+_VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "NONE")
+# CUDA fuses these into a norm, a matrix product or the choice of experts.
+_FUSED = ("ADD", "MUL", "GLU", "ARGSORT", "SUM_ROWS", "CLAMP", "DIV")
 
 
 class Batch(Struct, frozen=True):
@@ -21,8 +24,23 @@ class Batch(Struct, frozen=True):
     reads: list[Read]
     splits: int
     card_operations: float
-    bus_bytes: float  # at any depth
-    bus_bytes_when_full: float  # on top of that: the cache and the attention mask
+    weights_bus_bytes: float = 0
+    bus_bytes: float = 0  # of all else, at any depth
+    bus_bytes_when_full: float = 0  # on top of that: the cache and the attention mask
+    lookups: list[Read] = []  # experts that a card looks for in its MoE cache
+
+
+class Round(Struct, frozen=True):
+    """One round of MTP, which gives a token and the drafts that are kept."""
+
+    drafts: int
+    acceptance: float
+    batches: list[Batch]
+
+
+class ExpertCache(Struct, frozen=True):
+    held_share: float = 0  # of the experts that it serves
+    cpu_share: float = 0  # of its misses, which the CPU computes in place of uploading them
 
 
 class Work(Struct, frozen=True):
@@ -32,9 +50,13 @@ class Work(Struct, frozen=True):
     cached_depth: int  # up to here, one layer's KV cache stays in the CPU's own cache
     decode: Batch
     prefill: Batch
+    round: Round | None = None
+    expert_cache: ExpertCache = ExpertCache()
+    is_pinned: bool = False  # the host's weights
 
     @classmethod
     def of(cls, loaded: Inspection) -> Self:
+        """What the trace alone tells. `work_of` adds what the flags do."""
         if not (loaded.decode and loaded.prefill):
             raise ValueError("a prediction needs a test load made with trace=True")
         # Slots with a cache each are traced together, a token for each.
@@ -68,12 +90,15 @@ def _cached_depth(loaded: Inspection, chats: int) -> int:
     for tensor in loaded.tensors:
         if tensor.role == "kv":
             layer_bytes[tensor.layer] += tensor.size_bytes // chats
-    return loaded.sequence_context * CPU_CACHE_BYTES // max([1, *layer_bytes.values()])
+    cell_bytes = max([0, *layer_bytes.values()]) // loaded.sequence_context
+    if cell_bytes <= 2 * _PREFETCHED_STRIDE_BYTES:  # a key and a value
+        return loaded.sequence_context
+    return CPU_CACHE_BYTES // cell_bytes
 
 
 def _batch(loaded: Inspection, trace: Trace, chats: int, tokens: int) -> Batch:
     share = tokens / trace.tokens
-    operations = sum(n for name, n in trace.operations.items() if name not in _FREE_OPERATIONS)
+    operations = sum(n for name, n in trace.operations.items() if name not in _VIEWS + _FUSED)
     layers_on_cards = sum(device != HOST for device in loaded.layer_devices)
     has_card_cache = any(read.kind == "kv" and read.device != HOST for read in trace.reads)
     mask_cell_bytes = 2 if loaded.flash_attention else 4
@@ -84,8 +109,8 @@ def _batch(loaded: Inspection, trace: Trace, chats: int, tokens: int) -> Batch:
         reads=[_for_one_chat(read, chats, share) for read in trace.reads],
         splits=trace.splits,
         card_operations=operations * layers_on_cards / len(loaded.layer_devices),
-        bus_bytes=trace.bus_bytes["weights"]
-        + trace.bus_bytes["state"] / chats
+        weights_bus_bytes=trace.bus_bytes["weights"],
+        bus_bytes=trace.bus_bytes["state"] / chats
         + (trace.bus_bytes["activations"] - mask_bytes) * share,
         bus_bytes_when_full=trace.bus_bytes["kv"] / chats + mask_bytes * share,
     )
