@@ -66,10 +66,11 @@ def print_verdict(verdict: Verdict, out: Console) -> None:
 
 def summary(verdict: Verdict) -> str:
     count = len(verdict.violations)
-    checked = [f"{verdict.fits:,} fits"] if verdict.fits or not verdict.lending else []
+    checked = [f"{verdict.fits:,} fits"] if verdict.fits else []
     checked += [f"{verdict.lending.sessions:,} sessions with lending"] if verdict.lending else []
+    where = f" in {' and '.join(checked)}" * bool(checked)
     return (
-        f"{count or 'No'} violation{'s' * (count != 1)} in {' and '.join(checked)} "
+        f"{count or 'No'} violation{'s' * (count != 1)}{where} "
         f"({verdict.label}, on simulated cards)."
     )
 

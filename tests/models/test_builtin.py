@@ -10,11 +10,11 @@ from fitcheck.models import builtin_spec
 from fitcheck.models.weights import generated
 
 
-def test_models_lists_all_23(cli):
+def test_models_lists_all_28(cli):
     assert [
         model["name"] for model in json.loads(cli("models", "--json").stdout)
     ] == builtin_names()
-    assert len(builtin_names()) == 23
+    assert len(builtin_names()) == 28
     assert set(builtin_names()) <= set(cli("models").stdout.split())
 
 

@@ -16,7 +16,7 @@ from fitcheck.planning.request import Request
 from fitcheck.units import MIB
 
 CONTEXT_STEP = 256  # llama.cpp rounds a chat's context up to this
-_MAX_FITS = 6
+_MAX_FITS = 8
 
 
 def rooms_bytes(request: Request, loaded: Inspection) -> list[int]:
@@ -90,7 +90,8 @@ def refit(request: Request, overrides: Sequence[Override], original: Inspection)
     """Fit behind `overrides`, which --fit itself refuses to do, and with room for any LoRA.
 
     The fit does not know that the overrides free memory too, so it runs again with its margin
-    lowered by what they were seen to free, until that no longer changes its answer.
+    lowered by what they were seen to free, until that no longer changes its answer. Where
+    it misses its own target, as stock's can with MTP, the margin is raised until it does not.
     """
 
     def reserve(loaded: Inspection) -> list[int]:
@@ -112,10 +113,14 @@ def refit(request: Request, overrides: Sequence[Override], original: Inspection)
         free = free.with_("-c", str(fit_with(offsets_bytes).context))
 
     tried: dict[tuple[str, ...], Placed] = {}
+    missed_bytes = [0] * len(offsets_bytes)
     for _ in range(_MAX_FITS):
-        fit = fit_with(offsets_bytes)
-        if tuple(fit.flags) in tried:
-            break
+        fit = fit_with([sum(pair) for pair in zip(offsets_bytes, missed_bytes, strict=True)])
+        if earlier := tried.get(tuple(fit.flags)):
+            if earlier.loaded.fits or not any(missed_bytes):
+                break
+            missed_bytes = [2 * each for each in missed_bytes]
+            continue
         alone = free.pinned(fit)
         line = with_overrides(alone, [*overrides, *overrides_of(alone)]).with_("-fit", "off")
         loaded = free.inspect(line, trace=True)
@@ -125,6 +130,9 @@ def refit(request: Request, overrides: Sequence[Override], original: Inspection)
         cards = zip(loaded.cards, unaided.cards, reserve(loaded), strict=True)
         latest_bytes = [kept + ours.total_bytes - its.total_bytes for ours, its, kept in cards]
         if latest_bytes == offsets_bytes:
-            break
+            if loaded.fits or fit.gpu_layers == 0:
+                break
+            shortfalls = zip(missed_bytes, loaded.cards, strict=True)
+            missed_bytes = [missed + max(0, -card.room_bytes) for missed, card in shortfalls]
         offsets_bytes = latest_bytes
     return min(tried.values(), key=unused_bytes)

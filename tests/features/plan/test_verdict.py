@@ -49,6 +49,13 @@ def test_two_cards_get_a_split_that_fits(plan):
     assert (corrected.context, corrected.cpu_weights_mib, corrected.cpu_kv_mib) == (262144, 0, 0)
 
 
+def test_where_stocks_fit_misses_its_target_more_experts_move(plan):
+    flags = "-c 32k --spec-type draft-mtp"
+    result = plan("qwen3.6-35b-a3b-mtp-ud-q4_k_m", flags, vram="15500MiB")
+    assert (result.fits, result.diagnosis.corrected.context) == (False, 32768)
+    assert 0 < result.diagnosis.corrected.cpu_weights_mib - result.cpu_weights_mib < 500
+
+
 def test_a_correction_shows_its_speed_beside_cheaper_ways_out(plan):
     result = plan("qwen3-4b-q4_k_m", "-ngl 99 -c 32768 -np 1", gpu="RTX 3070 Mobile")
     ways = {way.costs: way for way in result.diagnosis.ways_out}
