@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Self
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -150,7 +150,8 @@ def is_repo(text: str) -> bool:
 def flags_for(address: str) -> list[str] | None:
     """What llama-server takes for a repo's page, a file's page or any other URL."""
     address = address.strip()
-    if address.startswith(tuple(f"{host}/" for host in _PUBLIC_HOSTS)):
+    has_host = address.startswith(tuple(f"{host}/" for host in _PUBLIC_HOSTS))
+    if has_host and not Path(address).exists():  # wget -r makes a folder of that name
         address = f"https://{address}"
     if not is_url(address):
         return None

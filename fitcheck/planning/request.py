@@ -23,6 +23,7 @@ from fitcheck.planning.limits import check_counts, check_implied_context
 from fitcheck.planning.rig import Rig
 from fitcheck.planning.sources import Located, Source, Sources
 
+_FILE_FLAGS = (*MODEL_FLAGS, "-mu", "--mmproj", "-md")
 _QUANT_IN_NAME = re.compile(
     r"([-._](UD-)?(I?Q\d\w*|TQ\d_\d|B?F(16|32)|MXFP4\w*))?(-\d{5}-of-\d{5})?(\.gguf)?$",
     re.IGNORECASE,
@@ -97,10 +98,17 @@ class Request:
             files |= {flag: file for flag, file in kept if flag != "-m" and not self._names(flag)}
         line = self.line.without(*MODEL_FLAGS, "-mu")
         for flag, file in files.items():
-            shown = Path(file.label).name if file.lack else file.label
+            # A built-in model's commands name its header, in any quant.
+            is_named = file.lack and not (flag == "-m" and self.is_builtin)
+            shown = Path(file.label).name if is_named else str(file.path)
             line = line.with_(flag, self.sources.stand_in(shown, file))
         header = check_model(self.engine, path)
         return replace(self.changed(line), header=header, name=name, is_builtin=False, quant=quant)
+
+    def with_model_of(self, other: Self) -> Self:
+        """These flags on the files of one of its own `as_quant` or `published_quants`."""
+        line = self.line.without(*_FILE_FLAGS).with_(*other.line.only(*_FILE_FLAGS).words)
+        return replace(other, engine=self.engine, rig=self.rig).changed(line)
 
     def published_quants(self) -> dict[str, Self]:
         """For `-hf REPO` with no quant, the repo's other quants, each planned from its header.

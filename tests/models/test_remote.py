@@ -247,6 +247,7 @@ def test_the_repos_projector_counts_unless_it_is_switched_off(hub, read, files):
 
     assert projector_bytes(request) == projector_bytes(by_url) == expected_bytes > 0
     assert projector_bytes(request.as_quant("q8_0")) == expected_bytes
+    assert projector_bytes(request.with_model_of(request.as_quant("q2_k"))) == expected_bytes
     assert projector_bytes(request.with_("--no-mmproj")) == 0
     assert by_url.line.has("-mmu")
 
@@ -314,6 +315,14 @@ def test_published_quants(hub, read, engine, files):
     assert any("Q6_K (another model)" in note for note in request.notes())
     assert read("-hf", f"{REPO}:Q8_0").published_quants() == {}
     assert read(files["tiny"]).published_quants() == {}
+
+
+@pytest.mark.parametrize("how", ["-hf", "-mu"])
+def test_another_quant_no_longer_names_the_source(hub, read, files, how):
+    request = read(*address(hub, how))
+    smaller = request.with_("-c", "512").with_model_of(request.as_quant("Q2_K"))
+    assert smaller.line.words == ["-m", "tiny-Q2_K.gguf", "-c", "512"]
+    assert place(smaller).loaded == place(read(files["tiny"], "-c", 512).as_quant("Q2_K")).loaded
 
 
 def test_a_download_is_used_and_nothing_is_asked(hub, read, files, llama_cache):
