@@ -7,7 +7,7 @@ from itertools import pairwise
 
 HIDDEN = "***"
 
-_FLAG = r"(?:--api[-_]key|--hf[-_]token|-hft|--connect[-_]code)"
+_FLAG = r"(?:--api[-_]key|--hf[-_]token|-hft|--connect[-_]code|--mcp-servers-json)"
 _NAME = r"[\w-]*(?i:api[-_]key|token|secret|password|connect[-_]code)|hft"  # of a variable or a key
 _VALUE = r"""(?:'[^']*'|"[^"]*"|[^\s'"]+)"""
 # In each, the first group stays and the second is the secret.

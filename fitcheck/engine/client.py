@@ -168,13 +168,14 @@ class Engine:
             raise
         if answer.startswith(b"-"):
             parts = [json.loads(answer[1:]), self._cause()]
-            raise BadInputError(with_users_path(": ".join(filter(None, parts))))
+            raise BadInputError(": ".join(filter(None, parts)))
         return answer[1:]
 
     def _cause(self) -> str:
         """The line of the worker's log that best says what went wrong."""
         log = os.pread(self._log.fileno(), 2**16, 0).decode(errors="replace")
-        return first_error(log)
+        chatter = r".*(using config file: |ignoring option '.*not supported by this program).*"
+        return with_users_path(first_error(re.sub(chatter, "", log)))
 
 
 def first_error(log: str) -> str:

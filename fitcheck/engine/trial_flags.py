@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from fitcheck.engine import config
-from fitcheck.engine.command_line import CommandLine
+from fitcheck.engine.command_line import Argument, CommandLine
 from fitcheck.engine.flags import (
     ADDING_FLAGS,
     MODEL_FLAGS,
@@ -47,9 +48,13 @@ def bears_on_result(option: Option) -> bool:
 
 
 def trial_line(line: CommandLine) -> CommandLine:
-    return line.only(
-        *(flag for flag, option in server_options().items() if bears_on_result(option))
-    )
+    """A count such as -t $(nproc) is for the user's shell to fill in, and a trial has none."""
+
+    def counts(argument: Argument) -> bool:
+        is_unfilled = argument.option.is_integer and not argument.values[0].lstrip("-").isdigit()
+        return bears_on_result(argument.option) and not is_unfilled
+
+    return replace(line, arguments=tuple(filter(counts, line.arguments)))
 
 
 def trial_arguments(words: Sequence[str]) -> Iterator[tuple[str, ...]]:

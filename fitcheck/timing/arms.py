@@ -98,7 +98,8 @@ def trial_arm(name: str, request: Request) -> tuple[Arm, Inspection]:
 
 def command_for(request: Request, args: list[str]) -> list[str]:
     """An arm's flags with the model, and with the address, keys and all else that a trial drops."""
-    in_trials = {argument.flag for argument in trial_line(request.line).arguments}
+    tried = (*trial_line(request.line).arguments, *CommandLine.parse(args).arguments)
+    in_trials = {argument.flag for argument in tried}
     serving = request.line.without(*in_trials, *MODEL_FLAGS, "--model-url", "--mmproj-url").words
     model = f"{request.name}.gguf" if request.is_builtin else request.settings.model
     return [request.rig.program("llama-server"), "-m", model, *request.rig.spelt([*args, *serving])]

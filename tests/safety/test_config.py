@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from fitcheck import BadInputError, Card, Engine
+from fitcheck import BadInputError, Card, Engine, FitcheckError
 from fitcheck.engine import config
 from fitcheck.engine.builds import version
 from fitcheck.engine.command_line import CommandLine
@@ -95,7 +95,7 @@ def test_the_rest_of_the_users_settings_are_still_found(users_file):
 
 def test_a_broken_file_is_named_by_its_own_path(users_file):
     users_file.write_text("api-key = theirs\n  what is this\n")
-    with Engine([Card(GIB)]) as engine, pytest.raises(BadInputError) as caught:
+    with Engine([Card(GIB)]) as engine, pytest.raises(FitcheckError, match="parse") as caught:
         engine.resolve([])
     assert str(users_file) in str(caught.value)
 

@@ -60,6 +60,7 @@ def forked(command, root, at_step=lambda number, is_write: None):
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     gc.disable()  # a collection would copy every page of the parent
+    os.fsync = lambda _: None  # only a power cut would tell, and it takes most of the time
     steps = iter(range(1000))
 
     def hook(event, args):
@@ -148,7 +149,7 @@ def test_results(root, engine, monkeypatch):
     monkeypatch.setattr(views, "for_arms", lambda given: given)
     monkeypatch.setattr(views, "_design", lambda *_: [arm])
     monkeypatch.setattr(campaign, "machine_of", lambda _: machine)
-    monkeypatch.setattr(Timer, "time", lambda _, arm, n: [Sample(n, 512, 1, 1)])
+    monkeypatch.setattr(Timer, "time", lambda _, arm, n: [Sample(n, 512, 1.0, 1.0)])
     sweep(fitcheck("bench", "--vram", "1GB", "--json", "--out", root / "out.json"), root)
     assert len(load(root / "out.json").arms[0].samples) == 3
 
