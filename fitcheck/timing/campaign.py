@@ -54,6 +54,8 @@ class Campaign:
     @contextmanager
     def open(cls, question: Question, request: Request, progress: Progress) -> Iterator[Self]:
         """A campaign that has no arms yet. Until the block ends, its file is no other run's."""
+        if question.kind != "map":  # which only plans
+            request.require_weights()
         path = question.out or default_path(question.kind, request.name)
         with claimed(path):
             yield cls(request, _describe(question, request), path, progress)
@@ -91,15 +93,18 @@ class Campaign:
         total = passes * sum(bool(arm.depths) for arm in arms)
         request = replace(self.request, rig=rig or self.request.rig)
 
-        def save_and_report(*_: Arm) -> None:
-            self.save()
+        def report() -> None:
             left = list(turns(arms, passes))
             doing = f"pass {left[0][0] + 1} of {passes}: {left[0][1].name}" if left else "done"
             self.progress(doing, total - len(left), total)
 
+        def save_and_report(_: Arm) -> None:
+            self.save()
+            report()
+
         self.save()
         model = weights_file(request, self.progress)
-        save_and_report()
+        report()
         with scratch(cache_dir()) as states:
             # An idle card fills its cache faster than a disk could.
             states_dir = states if request.rig.devices else None

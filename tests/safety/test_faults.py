@@ -117,6 +117,7 @@ def sweep(command, root, *, all_or_nothing=False):
     assert new != old
     whole = [old, *(files for _, files in steps), new]  # results are saved after every turn
 
+    completed = []
     for step, (is_write, _) in enumerate(steps):
         for fault in (refuse, kill, *(fill_disk, kill_within_the_write) * is_write):
             case = f"{fault.__name__} at step {step}"
@@ -128,8 +129,11 @@ def sweep(command, root, *, all_or_nothing=False):
                 assert left.get(name) in [files.get(name) for files in whole], f"{name}: {case}"
             if status == 0 or (status == 2 and all_or_nothing):
                 assert left == (old if status else new), case
-            assert forked(command, root) == 0, case
-            assert files_in(root, hidden=True) == new, case
+            state = (left, sorted(path.name for path in root.rglob("*") if path.is_file()))
+            if state not in completed:
+                completed.append(state)
+                assert forked(command, root) == 0, case
+                assert files_in(root, hidden=True) == new, case
 
 
 @pytest.fixture
@@ -143,15 +147,16 @@ def test_results(root, engine, monkeypatch):
     engine.use_cards([Card(GIB)])
     request = read_request(engine, [cut_model("tinyllama-1.1b-q4_k_m", 2), "-c", "1024"])
     arm = views.make_arm("ffn", request, [512])[0]
-    arm.lent_mib = 0.0  # as it is read back
     machine = load(RESULTS).machine
     monkeypatch.setattr(views, "open_timed", lambda *_, **__: contextlib.nullcontext(request))
     monkeypatch.setattr(views, "for_arms", lambda given: given)
     monkeypatch.setattr(views, "_design", lambda *_: [arm])
     monkeypatch.setattr(campaign, "machine_of", lambda _: machine)
     monkeypatch.setattr(Timer, "time", lambda _, arm, n: [Sample(n, 512, 1.0, 1.0)])
-    sweep(fitcheck("bench", "--vram", "1GB", "--json", "--out", root / "out.json"), root)
-    assert len(load(root / "out.json").arms[0].samples) == 3
+    words = ("bench", "--vram", "1GB", "--json", "--out", root / "out.json")
+    assert forked(fitcheck(*words), root) == 0
+    sweep(fitcheck(*words, "--passes", "4"), root)
+    assert len(load(root / "out.json").arms[0].samples) == 4
 
 
 def test_the_picture_of_tune(root, monkeypatch):

@@ -69,7 +69,7 @@ def run(model, tmp_path, tmp_path_factory, monkeypatch, capfd, caplog):
         assert MARK not in without_commands(out)
         for path in tmp_path.rglob("*"):
             assert MARK not in path.name
-            if path.is_file():
+            if path.is_file() and not path.is_symlink():
                 with path.open("rb") as file:  # a skeleton is a header, then a hole
                     assert MARK.encode() not in file.read(8 * MIB), path
         return out + errors
@@ -135,7 +135,7 @@ def test_addresses_and_the_hubs_token(run, model, untimed, monkeypatch):
         assert hub.requests[-1][1] == f"Bearer {VARIABLES['HF_TOKEN']}"
         run("plan", "-mu", signed.format("tiny-Q4_K_M"), *words)
         run("plan", "-mu", signed.format("tiny-Q4_K_M"), *words, "--json")
-        run("bench", "-mu", signed.format("tiny-Q4_K_M"), *words, "--view", "depth", status=2)
+        run("bench", "-mu", signed.format("tiny-Q4_K_M"), *words, status=2)
         run("plan", signed.format("missing"), *words, status=2)
         run("plan", model, "--mmproj-url", signed.format("missing"), *words, status=2)
 
@@ -162,7 +162,7 @@ def test_a_servers_log_that_tells_all(run, model):
     build = stock_build(run.given / "bin", [card], f"echo out of memory: {told}; exit 1")
     words = (model, *SMALL, *FLAGS, "--llama-bin", build)
     assert "out of memory" in run("bench", *words, "--arm", ARM, "--quick")
-    assert "out of memory" in run("headroom", *words, "--step", "1GB", "--json", status=1)
+    assert "out of memory" in run("headroom", *words, "--step", "1GB", status=1)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_servers_log_that_tells_all(run, model):
         ("--arm", f"--api-key key{MARK}20"),
         ("--arm", f"mine=--api-key 'key{MARK}21"),
         ("--arm", f"mine=--api-key one key{MARK}22"),
-        ("--connect-code", f"{MARK}23"),
+        ("--rope-scale", f"hf_{MARK}23", "-hft", f"hf_{MARK}23"),
         (f"--api-key key{MARK}24",),
         ("--lora", f"https://me:{MARK}25@127.0.0.1/a.gguf?token={MARK}"),
         ("--at", f"HF_TOKEN=hf_{MARK}26"),

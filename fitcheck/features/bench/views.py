@@ -8,7 +8,7 @@ from pathlib import Path
 from fitcheck.engine import Card, Engine
 from fitcheck.engine.builds import can_lend
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.engine.flags import WITH_LENDING
+from fitcheck.engine.flags import MODEL_FLAGS, WITH_LENDING
 from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.features.bench.rivals import RIVALS, rival_flags
 from fitcheck.planning.placed import Loan, place
@@ -158,6 +158,8 @@ def _arm(name: str, request: Request) -> Arm:
         except ValueError as error:
             raise BadInputError(f"--arm {name}: {error}") from error
         note_secrets(flags)
+        if CommandLine.parse(flags).has(*MODEL_FLAGS, "--model-url"):
+            raise BadInputError(f"--arm {name}: it names a model, or a word belongs to no flag")
     else:
         raise BadInputError(f"--arm {name}: choose from {', '.join(ARM_NAMES)}, or NAME='FLAGS'")
     return make_arm(name, request.with_(*flags))[0]
@@ -168,9 +170,8 @@ def _check_memory(request: Request, model: Path, arm: Arm) -> None:
     args = ["-m", str(model), *arm.args]
     with Engine([Card(round(arm.free_mib * MIB))]) as simulated:
         simulated_bytes = simulated.inspect(args).cards[0].total_bytes
-        flags = simulated.fit(
-            request.line.with_("-m", str(model), "--fit-order", arm.name).for_engine
-        ).flags
+        line = request.line.with_("-m", str(model), "--fit-order", arm.name)
+        flags = simulated.fit(line.for_engine).flags
     request.engine.close()  # a new process, so that the driver's pools start empty
     try:
         with Engine(request.rig.serving_cards) as engine:
