@@ -51,13 +51,15 @@ def print_advice(advice: Advice, out: Console, command: ToCommand) -> None:
 
 
 def _verdict(advice: Advice) -> str:
-    given, best = advice.given, advice.best
+    given = advice.given
+    best = advice.choice("nothing") if advice.build_lends else advice.best
+    unless = " without lending" * (best is advice.best and bool(advice.best_lending))
     now = f"your command {_state(advice)}"
     if best is given:
-        return f"Keep your command: it {_state(advice)}, and nothing free is faster on any build."
+        return f"Keep your command: it {_state(advice)}, and nothing free is faster{unless}."
     if best and given.starts and best.seconds >= given.seconds:
         return (
-            f"Nothing free is faster on any build: {now}. "
+            f"Nothing free is faster{unless}: {now}. "
             f"If it runs out of memory, the fastest that fits gives {_speed(advice, best)}."
         )
     if best:
@@ -153,20 +155,25 @@ def _changes(advice: Advice, price: Price) -> list[str]:
 
 
 def _commands(advice: Advice) -> Iterator[tuple[str, Option]]:
-    """The last loses nothing and runs on any build, wherever there is such a one."""
+    """The last loses nothing and runs on the user's build, wherever there is such a one."""
     lossless = [advice.best_lending, advice.best]
     lossy = advice.choice("min-tps")
     if not (lossy or any(lossless)):
         prices: tuple[Price, ...] = ("quality", "context", "quality-and-context")
         lossy = next(filter(None, map(advice.choice, prices)), None)
     if lossy and lossy.costs in ("quality", "context"):
-        is_header = lossy.quant and not advice.quants
-        where = f"; get the {lossy.quant} file, and plan again with it" if is_header else ""
+        is_planned = lossy.quant and not advice.quants
+        where = f"; get a {lossy.quant} file, and plan again with it" if is_planned else ""
         yield f"With a loss{where}", lossy
-    if lent := advice.best_lending:
-        yield "On a patched llama-server, with the same quality and context", lent
+    same = "with the same quality and context"
+    lent = advice.best_lending
+    if lent and advice.build_lends:
+        yield f"On your llama-server, {same}", lent
+        return
+    if lent:
+        yield f"On a patched llama-server, {same}", lent
     if advice.best:
-        yield "On any llama-server, with the same quality and context", advice.best
+        yield f"{'Without lending' if lent else 'The command'}, {same}", advice.best
 
 
 def _rejections(advice: Advice) -> Iterator[str]:

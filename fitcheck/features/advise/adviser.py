@@ -9,12 +9,20 @@ from math import ceil, inf
 from msgspec import structs
 
 from fitcheck.engine import Engine, Inspection
-from fitcheck.engine.flags import PLACEMENT_FLAGS, SPECULATION_FLAGS
+from fitcheck.engine.flags import PATCHED_FLAGS, PLACEMENT_FLAGS, SPECULATION_FLAGS
 from fitcheck.engine.pool import open_pool
 from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.features.advise import search as goals
 from fitcheck.features.advise.cards import too_full
-from fitcheck.features.advise.changes import LEVERS, Case, Change, leaving_out, quant_change
+from fitcheck.features.advise.changes import (
+    LEVERS,
+    Case,
+    Change,
+    cache_type,
+    leaving_out,
+    one_slot,
+    quant_change,
+)
 from fitcheck.features.advise.contexts import Contexts
 from fitcheck.features.advise.experts import fitted
 from fitcheck.features.advise.quants import weights_bytes
@@ -71,7 +79,7 @@ def advise(
 
     with open_pool(request.engine) as pool:
         trials = Trials(case, hardware, pool, inf if thorough else EFFORT_TENSORS)
-        contexts = _contexts(trials, changes, min_tps)
+        contexts = _contexts(trials, min_tps)
         ranking = Ranking(trials, rejected=rejected)
         speculation = _speculation(trials, changes, ranking)
         quants = _published_quants(trials, changes, ranking)
@@ -91,6 +99,7 @@ def advise(
         depth=case.depth,
         min_tps=min_tps,
         turn=turn and replace(turn, depth=case.depth),
+        build_lends=request.rig.can_lend,
         given=own,
         choices=choices,
         options=options,
@@ -134,11 +143,16 @@ def levers_of(case: Case) -> tuple[list[Lever], dict[str, str]]:
     changes = [change for lever in levers for change in lever]
     if "smaller-quant" in rejected or not any(change.quant for change in changes):
         rejected["quant"] = rejected.pop("smaller-quant", "none is much smaller")
+    rig = case.fitted.request.rig
+    for change in changes:
+        lacked = rig.lacks(rig.spelt(list(change.flags))) or rig.leaves_out(list(change.flags))
+        if lacking := [flag for flag in lacked if flag not in PATCHED_FLAGS]:
+            rejected[change.name] = f"your build has no {lacking[0]}"
     is_roomy = case.fitted.is_on_card and not case.fitted.missing_ram_bytes
     if is_roomy and not any(change.role == "trades" for change in changes):
         idle = [c for c in changes if c.role in ("frees", "adds") and not c.quant]
         rejected |= {change.name: "all is on the card already" for change in idle}
-        levers = [[change for change in lever if change not in idle] for lever in levers]
+    levers = [[change for change in lever if change.name not in rejected] for lever in levers]
     return [lever for lever in levers if lever], rejected
 
 
@@ -283,8 +297,9 @@ def _without_speculation(request: Request) -> Request:
     return request.without(*SPECULATION_FLAGS)
 
 
-def _contexts(trials: Trials, changes: list[Change], min_tps: float | None) -> list[LargestContext]:
-    lean = tuple(change for change in changes if change.name in ("one-slot", "q8-cache"))
+def _contexts(trials: Trials, min_tps: float | None) -> list[LargestContext]:
+    q8_cache = (change for change in cache_type(trials.case) if change.name == "q8-cache")
+    lean = (*one_slot(trials.case), *q8_cache)
 
     def on_card(engine: Engine) -> Iterator[LargestContext]:
         """As given, then with the two changes that leave most room for a cache."""

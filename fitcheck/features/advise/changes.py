@@ -14,6 +14,7 @@ from fitcheck.engine.flags import (
     WITH_LENDING,
     WITH_MTP,
 )
+from fitcheck.errors import BadInputError
 from fitcheck.features.advise import cards, quants
 from fitcheck.features.advise.experts import cache_in_all_room
 from fitcheck.features.advise.results import Cost
@@ -188,7 +189,9 @@ def moe_cache(case: Case) -> Iterator[Change]:
     if int(case.fitted.line.value("--moe-cache-mib") or 0):
         edit = partial(_without, ("--moe-cache-mib",))
         yield Change("no-moe-cache", "no MoE cache", (), "nothing", "", "trades", edit=edit)
-    price = "keeps the experts that were used last on the card; your text decides how often it hits"
+    if case.fitted.request.rig.lacks(["--moe-cache-mib", "1"]):
+        raise BadInputError("your build has no --moe-cache-mib")
+    price = "-cmoe, and --moe-cache-mib for the room that is left; your text decides its hits"
     yield Change(
         "moe-cache", "the MoE cache", (), "convenience", price, "trades", place=cache_in_all_room
     )

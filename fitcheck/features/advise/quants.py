@@ -48,5 +48,6 @@ def next_two_below(request: Request, others: Iterable[Named]) -> Iterator[Named]
 
 
 def with_model_of(its: Request, request: Request) -> Request:
-    line = request.line.without(*MODEL_FLAGS).with_(*its.line.only(*MODEL_FLAGS).words)
+    files = (*MODEL_FLAGS, "-mu", "--mmproj", "-md")
+    line = request.line.without(*files).with_(*its.line.only(*files).words)
     return replace(its, engine=request.engine, rig=request.rig).changed(line)

@@ -84,6 +84,7 @@ class Advice(Struct, frozen=True, kw_only=True):
     depth: int
     min_tps: float | None
     turn: Turn | None
+    build_lends: bool | None  # None where no build was named
     given: Option
     choices: dict[Price, str]  # the name of `given`, or of one of `options`
     options: list[Option]  # the fastest first
