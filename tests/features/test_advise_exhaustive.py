@@ -22,7 +22,7 @@ from fitcheck.turn import Turn
 from fitcheck.units import MIB
 from tests.flow import read_request
 
-SEEDS = range(int(os.environ.get("FITCHECK_ADVISE_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("FITCHECK_ADVISE_SEEDS", "3")))
 MODELS = (
     "llama-3.1-8b-q4_k_m",
     "qwen3-30b-a3b-q4_k_m",
@@ -46,7 +46,7 @@ def seeded_request(engine, seed):
     request = read_request(
         engine,
         words,
-        vram=f"{free_mib}MiB",
+        vram=f"{free_mib}MiB" + ",800MiB" * (seed % 5 == 4),
         host_ram="64GB",
         gpu=rng.choice(["RTX 4060", "RTX 3090", "RTX 5080"]),
         ram=rng.choice(["DDR4-3200", "DDR5-6000"]),

@@ -34,7 +34,9 @@ def requantized_below(request: Request) -> list[Named]:
     weights = sum(math.prod(tensor.shape) for tensor in request.header.tensors)
     bits = 8 * weights_bytes(request) / weights
     quants = [name for name, its in _QUANT_BITS.items() if its < bits * _SMALLER_SHARE]
-    return [(quant, request.as_quant(quant)) for quant in quants[:3]]
+    planned = [(quant, request.as_quant(quant)) for quant in quants[:3]]
+    # The plans name the header itself, so that a script can test-load them.
+    return [(quant, its.with_("-m", its.settings.model)) for quant, its in planned]
 
 
 def next_two_below(request: Request, others: Iterable[Named]) -> Iterator[Named]:
