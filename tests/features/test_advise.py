@@ -9,6 +9,7 @@ from fitcheck.features.advise import adviser, changes
 from fitcheck.features.advise.adviser import advise
 from fitcheck.features.advise.contexts import COARSE_STEP, STEP, largest
 from fitcheck.features.advise.experts import fitted
+from fitcheck.features.advise.vocabulary import without_vocabulary
 from fitcheck.features.verify.shapes import cut_model
 from fitcheck.models import find_model
 from fitcheck.models.skeletons import requantized
@@ -269,6 +270,21 @@ def test_a_turn_that_cannot_be(cli, turn):
     done = cli("advise", cut_model("phi-2-q4_k_m", 2), "--vram", "8GB", "-c", "2k", "--turn", turn)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "--turn" in done.stderr
+
+
+def test_a_vocabulary_is_loaded_only_where_it_must_be(engine):
+    model = cut_model("tinyllama-1.1b-q4_k_m", 4, vocabulary=True)
+    full = place(read_request(engine, [model, "-c", "2k"], vram="1180MiB"), trace=True)
+    request = without_vocabulary(full).request
+    assert "no_vocab" in request.words_for(request.line)[-1]
+    bare = place(request, trace=True)
+    assert (bare.placement, bare.loaded) == (full.placement, full.loaded)
+    draft = cut_model("phi-2-q4_k_m", 2, vocabulary=True)  # whose vocabulary has another size
+    drafted = place(
+        full.request.with_("-md", str(draft), "--spec-type", "draft-simple"), trace=True
+    )
+    assert drafted.loaded.cards[0].draft_bytes > 0
+    assert place(without_vocabulary(drafted).request, trace=True).loaded == drafted.loaded
 
 
 def test_a_new_lever_is_one_function(advice_for, small, monkeypatch):

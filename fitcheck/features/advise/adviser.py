@@ -37,6 +37,7 @@ from fitcheck.features.advise.results import (
 )
 from fitcheck.features.advise.search import TOLERANCE, Lever, Search
 from fitcheck.features.advise.trials import EFFORT_TENSORS, Trial, Trials, reason
+from fitcheck.features.advise.vocabulary import without_vocabulary
 from fitcheck.planning.overrides import placement_flags
 from fitcheck.planning.placed import Placed, command_notes, place
 from fitcheck.planning.request import Request
@@ -63,7 +64,7 @@ def advise(
     if depth is None and turn and turn.depth:
         depth = turn.depth
     given, notes = _as_given(request, depth, turn)
-    case = case_of(given, depth, turn)
+    case = case_of(without_vocabulary(given), depth, turn)
     if flags := placement_flags(request.line):
         notes.append(
             f"Gains are over your command with its {' and '.join(flags)}. "

@@ -11,7 +11,8 @@ from fitcheck.features.advise.trials import Combination, Trials, added_flags
 from fitcheck.planning.placed import Placed
 from fitcheck.planning.ram import missing_ram_bytes
 from fitcheck.planning.request import Request
-from fitcheck.speed.model import generation_tps, speed_of, work_of
+from fitcheck.speed.flagged import work_of
+from fitcheck.speed.model import generation_tps, speed_of
 
 STEP = 256  # llama.cpp rounds a chat's context up to this
 COARSE_STEP = 1024  # for where each try is a whole fit

@@ -52,4 +52,4 @@ def next_two_below(request: Request, others: Iterable[Named]) -> Iterator[Named]
 def with_model_of(its: Request, request: Request) -> Request:
     files = (*MODEL_FLAGS, "-mu", "--mmproj", "-md")
     line = request.line.without(*files).with_(*its.line.only(*files).words)
-    return replace(its, engine=request.engine, rig=request.rig).changed(line)
+    return replace(request.changed(line), header=its.header, name=its.name, quant=its.quant)

@@ -20,8 +20,9 @@ from fitcheck.features.advise.experts import fitted
 from fitcheck.features.advise.results import Cost, Option
 from fitcheck.planning.placed import Loan, Placed
 from fitcheck.planning.request import Request
+from fitcheck.speed.flagged import work_of
 from fitcheck.speed.hardware import Hardware
-from fitcheck.speed.model import gain_range, generation_tps, speed_of, work_of
+from fitcheck.speed.model import gain_range, generation_tps, speed_of
 from fitcheck.units import MIB
 
 Result = TypeVar("Result")
@@ -32,7 +33,7 @@ AS_GIVEN = Change("as-given", "as given", (), "nothing", "")
 REFIT = Change("refit", "--fit's placement", (), "nothing", "")
 
 # A test load takes time in proportion to its tensors, so effort counts those. Unlike a clock, that
-# gives the same advice on any machine. docs/planning.md says what this comes to in seconds.
+# gives the same advice on any machine. This much is about 25 s of one core.
 EFFORT_TENSORS = 190_000
 _LOADS_OF_A_LOAN = 3
 _LOADS_WITH_A_DRAFT = 1.3
@@ -65,8 +66,9 @@ class Trials:
     def __post_init__(self) -> None:
         self._placed = {(): self.case.fitted, (AS_GIVEN,): self.case.given}
         self.own: Combination = () if self.case.given is self.case.fitted else (AS_GIVEN,)
-        for key in {self.own, ()}:
-            self._count_fit(self._placed[key])
+        self._count_fit(self.case.fitted)
+        if self.own:
+            self.count(self.case.given.loaded, self.case.given.test_loads + 1)
         self._own_at_depth = self.case.given
         self._own_at_depth = self.start(partial(self._trial, self.own)).result().placed
         self.run([self.own, ()], is_needed=True)
@@ -160,7 +162,7 @@ class Trials:
             predicted=speed,
             gain=round(gain, 3),
             gain_range=(low, high),
-            turn_s=turn and round(turn.seconds(speed.pp, speed.tg), 4),
+            turn_s=round(turn.seconds(speed.pp, speed.tg), 4) if turn else None,
         )
 
     def _count_fit(self, placed: Placed) -> None:
