@@ -17,6 +17,7 @@ from fitcheck.planning.gpus import match_gpu
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
 from fitcheck.progress import Progress
+from fitcheck.speed.coefficients import FITTED
 from fitcheck.speed.fitting import Observation, calibrate
 from fitcheck.speed.hardware import Factor, Hardware, known_hardware
 from fitcheck.speed.profile import Profile
@@ -73,6 +74,7 @@ def measure_profile(rig: Rig, progress: Progress) -> Profile:
         date=datetime.date.today().isoformat(),
         cpu=machine.cpu,
         hardware=_with_ram_as_measured(fitted),
+        coefficients=FITTED,
     )
 
 

@@ -22,10 +22,19 @@ def print_validation(validation: Validation, out: Console) -> None:
             out.print(line, soft_wrap=True)
         out.print()
 
-    headings = ("Scored rows", "Median", "Worst", "Uncalibrated\nmedian", "Uncalibrated\nworst")
+    headings: tuple[str, ...] = (
+        "Scored rows",
+        "Median",
+        "Worst",
+        "Uncalibrated\nmedian",
+        "Uncalibrated\nworst",
+    )
+    headings += ("Within\nrange",)
     errors = table("Error of generation speed", *headings)
     for score in validation.tables:
         errors.add_row(score.id, *_errors(score))
+    if 0 < validation.real_cards.scored_rows < validation.scored_rows:
+        errors.add_row("all with a real card", *_errors(validation.real_cards))
     errors.add_row("all", *_errors(validation))
     out.print(errors)
     out.print()
@@ -40,6 +49,8 @@ def summary(validation: Validation) -> Iterator[str]:
         f"{validation.rows_in_range} of {validation.scored_rows} scored rows lie within the "
         "uncalibrated range."
     )
+    if validation.refitted:
+        yield "Each machine was scored with coefficients refitted to the others alone."
     if validation.prefill_median_error is not None:
         yield f"Prefill: median error {_percent(validation.prefill_median_error)} calibrated."
     if contests := [contest for score in validation.tables for contest in score.contests]:
@@ -100,7 +111,8 @@ def _contest(contest: Contest) -> str:
 def _errors(score: Score) -> list[str]:
     calibrated = (score.median_error, score.worst_error)
     uncalibrated = (score.uncalibrated_median_error, score.uncalibrated_worst_error)
-    return [str(score.scored_rows), *map(_percent, (*calibrated, *uncalibrated))]
+    errors = map(_percent, (*calibrated, *uncalibrated))
+    return [str(score.scored_rows), *errors, str(score.rows_in_range)]
 
 
 def _percent(fraction: float | None) -> str:

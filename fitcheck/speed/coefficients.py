@@ -1,27 +1,48 @@
 """The speed model's coefficients. docs/speed-model.md says what each stands for."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Positive = Annotated[float, Meta(ge=1e-12, le=1e15)]
 
 
 class Coefficients(Struct, frozen=True):
     """The defaults are guesses, which a refit starts from."""
 
-    ram_efficiency: float = 0.8
-    core_weights_per_s: float = 30e9  # of Q4_K
-    core_attention_flops: float = 10e9
-    core_uncached_flops: float = 4e9  # the wait for a KV cache that is past the CPU's own
-    core_state_bytes_per_s: float = 2e9
-    further_token_share: float = 0.5  # of a core's time for a batch's first token
-    gpu_efficiency: float = 0.8
-    gpu_vector_flops_share: float = 0.4  # of the FP32 rate, for a few tokens
-    gpu_matrix_flops_share: float = 1.5  # for many
-    gpu_operation_s: float = 1.5e-6
-    pcie_efficiency: float = 0.8
-    staging_bytes_per_s: float = 20e9
-    split_s: float = 20e-6
-    batch_s: float = 0.5e-3  # to set up a graph and choose a token
-    expert_reuse: float = 4  # a MoE cache misses (the share of experts that it lacks) ** this
+    ram_efficiency: Positive = 0.8
+    core_weights_per_s: Positive = 30e9  # of Q4_K
+    core_attention_flops: Positive = 10e9
+    core_uncached_flops: Positive = 4e9  # the wait for a KV cache that is past the CPU's own
+    core_state_bytes_per_s: Positive = 2e9
+    further_token_share: Positive = 0.5  # of a core's time for a batch's first token
+    gpu_efficiency: Positive = 0.8
+    gpu_vector_flops_share: Positive = 0.4  # of the FP32 rate, for a few tokens
+    gpu_matrix_flops_share: Positive = 1.5  # for many
+    gpu_operation_s: Positive = 1.5e-6
+    pcie_efficiency: Positive = 0.8
+    staging_bytes_per_s: Positive = 20e9
+    split_s: Positive = 20e-6
+    batch_s: Positive = 0.5e-3  # to set up a graph and choose a token
+    expert_reuse: Positive = 4  # a MoE cache misses (the share of experts that it lacks) ** this
 
 
 GUESSED = Coefficients()
-FITTED = GUESSED
+# The field `refitted` of `fitcheck validate --leave-out --json`.
+FITTED = Coefficients(
+    ram_efficiency=0.636,
+    core_weights_per_s=19.6e9,
+    core_attention_flops=6.61e9,
+    core_uncached_flops=5.2e9,
+    core_state_bytes_per_s=0.873e9,
+    further_token_share=0.325,
+    gpu_efficiency=0.789,
+    gpu_vector_flops_share=0.501,
+    gpu_matrix_flops_share=1.74,
+    gpu_operation_s=2.61e-6,
+    pcie_efficiency=0.529,
+    staging_bytes_per_s=20e9,
+    split_s=19.7e-6,
+    batch_s=0.687e-3,
+    expert_reuse=5.12,
+)

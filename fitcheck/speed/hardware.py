@@ -43,7 +43,7 @@ _SPREADS: dict[Rate, float] = {
     "gpu_compute": 0.3,
     "bus": 0.35,
     "split": 1.0,
-    "acceptance": 0.55,  # of its odds
+    "acceptance": 0.8,  # of its odds: from 0.4 on prose to 0.9 on code, as people publish
     "expert_reuse": 0.3,
 }
 _ASSUMED_SPREAD = 0.4

@@ -1,4 +1,4 @@
-"""The speed model. docs/speed-model.md gives each coefficient's source."""
+"""The speed model. docs/speed-model.md explains it and gives its errors."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from fitcheck.engine.results import Read
 from fitcheck.planning.placed import Placed
 from fitcheck.speed.coefficients import FITTED, Coefficients
 from fitcheck.speed.flagged import MTP_ACCEPTANCE as MTP_ACCEPTANCE
-from fitcheck.speed.flagged import work_of
+from fitcheck.speed.flagged import work_of as work_of
 from fitcheck.speed.hardware import RATES, Factor, Hardware
 from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.speed.work import Batch, Work

@@ -16,7 +16,7 @@ _GUESS_SPREAD = 0.7  # a guess is good to a factor of 2
 _GENERATION_SCATTER = 0.05
 _PREFILL_SCATTER = 0.15
 _DEGREES_OF_FREEDOM = 4  # of Student's t: a machine far from all others counts for less
-_STEPS = 8
+_STEPS = 12
 _MAX_STEP = 0.5
 _SETTLED_STEP = 0.03
 

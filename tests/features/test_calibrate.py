@@ -5,6 +5,7 @@ import pytest
 from fitcheck.cache import cache_dir
 from fitcheck.features import calibrate as calibration
 from fitcheck.planning.rig import Rig, Stated
+from fitcheck.speed.coefficients import FITTED
 
 
 def test_the_probes_are_timed_and_fitted_and_leave_no_file(monkeypatch):
@@ -20,6 +21,7 @@ def test_the_probes_are_timed_and_fitted_and_leave_no_file(monkeypatch):
     hardware = profile.hardware
     assert (profile.label, hardware.threads, len(timed)) == ("measured, host share", 1, 4)
     assert set(hardware.calibration) == {"ram", "core", "attention", "deep_attention"}
+    assert profile.coefficients == FITTED
     assert hardware.assumed == ("gpu", "pcie")
     assert all(math.isfinite(factor.value) for factor in hardware.calibration.values())
     assert not list(cache_dir().glob("*/probe.gguf"))

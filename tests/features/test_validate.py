@@ -2,29 +2,70 @@ import json
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from fitcheck import BadInputError, find_model
+from fitcheck.cache import digest
+from fitcheck.engine import Engine
 from fitcheck.features.validate.scores import crossovers_agree, validate
 from fitcheck.features.validate.tables import PUBLISHED, Row, Table, read_tables
 from fitcheck.report.console import console
 from fitcheck.report.validation import print_validation
+from fitcheck.speed.coefficients import FITTED
 from fitcheck.timing import results
+from tests.flow import read_request
 
 TINY = "tinyllama-1.1b-q4_k_m"
 ROW = {"model": TINY, "args": "-c 2048 -ngl 10", "depth": 0, "tg": 50}
+OUR_RESULTS = sorted((Path(__file__).parents[2] / "charts" / "data").glob("*.json"))
 
 
-def test_the_published_tables_meet_the_targets(cli):
-    scores = json.loads(cli("validate", "--json").stdout)
-    assert (len(scores["rows"]), scores["scored_rows"]) == (27, 18)
-    assert scores["median_error"] <= 0.10
-    assert scores["uncalibrated_median_error"] <= 0.25
-    contests = [contest for table in scores["tables"] for contest in table["contests"]]
-    assert [contest["observed_crossover"] for contest in contests] == [None, 843, 3894]
-    assert all(contest["crossover_agrees"] for contest in contests)
-    assert sum(contest["named_correctly"] for contest in contests) == 5
-    assert sum(contest["clear_gaps"] for contest in contests) == 5
+@pytest.fixture(scope="module")
+def left_out():
+    with Engine() as engine:
+        return validate(engine, read_tables([PUBLISHED, *OUR_RESULTS]), leave_out=True)
+
+
+def test_regression_pin_of_the_errors_with_each_machine_left_out(left_out):
+    """These are the figures in docs/speed-model.md. The uncalibrated one misses its 15% target."""
+    cards = left_out.real_cards
+    assert (len(left_out.tables), cards.scored_rows, left_out.scored_rows) == (15, 74, 131)
+    assert cards.uncalibrated_median_error == pytest.approx(0.181, abs=0.005)
+    assert cards.median_error <= 0.07
+    assert cards.rows_in_range >= 0.8 * cards.scored_rows
+
+
+def test_regression_pin_of_our_own_host_share_curves(left_out):
+    (score,) = (table for table in left_out.tables if table.is_host_share)
+    assert score.scored_rows == 57
+    assert score.median_error == pytest.approx(0.127, abs=0.005)
+
+
+def test_the_coefficients_are_those_that_the_tables_give(left_out):
+    assert asdict(left_out.refitted) == pytest.approx(asdict(FITTED), rel=0.02)
+
+
+def test_the_published_contests_are_called_correctly(left_out):
+    contests = [c for table in left_out.tables[:2] for c in table.contests]
+    assert [contest.observed_crossover for contest in contests] == [None, 843, 3894]
+    assert all(contest.crossover_agrees for contest in contests)
+    assert sum(contest.named_correctly for contest in contests) == 5
+    assert sum(contest.clear_gaps for contest in contests) == 5
+
+
+def test_a_machine_left_out_cannot_move_its_own_prediction(engine):
+    def predicted(tg):
+        tables = [Table([Row(**ROW)], "same"), Table([Row(**ROW | {"tg": tg})], "varied")]
+        return [row.uncalibrated_tg for row in validate(engine, tables, leave_out=True).rows]
+
+    (other_if_slow, own_if_slow), (other_if_fast, own_if_fast) = predicted(40), predicted(160)
+    assert own_if_slow == own_if_fast
+    assert other_if_fast > 1.5 * other_if_slow
+
+
+def test_one_machine_cannot_be_left_out(engine):
+    with pytest.raises(BadInputError, match="at least two"):
+        validate(engine, [Table([Row(**ROW)])], leave_out=True)
 
 
 @pytest.mark.parametrize("factor", [0.1, 4])
@@ -55,6 +96,9 @@ def test_wrong_speeds_are_reported_as_misses(engine):
 def test_placements_far_apart_in_vram_are_no_rivals(engine):
     rows = [Row(TINY, 50, f"-c 2048 {flags}") for flags in ("-ngl 99 -ncffn 22", "-ngl 22")]
     assert validate(engine, [Table(rows)]).tables[0].contests == []
+    near = Row(TINY, 50, "-c 2048 -ngl 7")
+    (contest,) = validate(engine, [Table([*rows, near])]).tables[0].contests
+    assert contest.layers_args == near.args
 
 
 def read(tmp_path, *tables):
@@ -203,8 +247,38 @@ def test_the_first_model_of_a_machines_results_calibrates(engine, tmp_path, caps
     assert ("Host ms a token" in text, "20.00" in text, "Tokens/s" in text) == (True, True, False)
 
 
-def test_our_own_host_share_curves_score_within_15_percent(cli):
-    files = sorted((Path(__file__).parents[2] / "charts" / "data").glob("host-*.json"))
-    score = json.loads(cli("validate", *files, "--json").stdout)
-    assert score["scored_rows"] >= 30
-    assert score["median_error"] <= 0.15
+@pytest.fixture
+def own_results(engine, tmp_path):
+    """What `bench` saves for a user's file, in a folder apart from it."""
+    model = tmp_path / "models" / "mine.gguf"
+    model.parent.mkdir()
+    model.symlink_to(find_model(TINY))
+    saved = results.load(OUR_RESULTS[0])
+    arm = replace(saved.arms[0], args=["-c", "2048", "-ngl", "9"], depths=[512])
+    header = f"header={digest(read_request(engine, [str(model)]).header, 12)}"
+    saved = replace(saved, model=model.name, weights="real", request=[header], arms=[arm])
+    results.save(saved, tmp_path / "saved" / "run.json")
+    return tmp_path / "saved" / "run.json", model
+
+
+@pytest.mark.parametrize("place", ["beside", "working folder", "file", "folder", "renamed"])
+def test_results_of_a_users_own_file_are_scored(engine, own_results, monkeypatch, place):
+    saved, model = own_results
+    if place == "beside":
+        model = model.rename(saved.with_name(model.name))
+    elif place == "renamed":
+        model = model.rename(model.with_name("renamed.gguf"))
+    elif place == "working folder":
+        monkeypatch.chdir(model.parent)
+    stated = {"file": [model], "renamed": [model], "folder": [model.parent]}.get(place, [])
+    (row,) = validate(engine, read_tables([saved], stated)).rows
+    assert (Path(row.model).name, row.depth) == (model.name, 512)
+    assert row.predicted_tg == pytest.approx(row.tg, rel=0.05)
+
+
+def test_results_need_the_very_file_that_was_timed(engine, own_results):
+    saved, _ = own_results
+    with pytest.raises(BadInputError, match=r"mine\.gguf, which is not beside them; pass --model"):
+        read_tables([saved])
+    with pytest.raises(BadInputError, match="not the file that was timed"):
+        validate(engine, read_tables([saved], [find_model("phi-2-q4_k_m")]))

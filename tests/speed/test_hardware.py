@@ -124,7 +124,7 @@ def test_the_profile_applies_unless_other_ram_is_stated(hardware_of, monkeypatch
 
 def test_a_profile_is_saved_as_it_was_read(tmp_path):
     save_profile(load_profile(PROFILE), tmp_path / "new" / "profile.json")
-    assert (tmp_path / "new" / "profile.json").read_bytes() == PROFILE.read_bytes()
+    assert load_profile(tmp_path / "new" / "profile.json") == load_profile(PROFILE)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from fitcheck import BadInputError, Card, find_model
 from fitcheck.crossover import overtaking_depth
 from fitcheck.engine.results import Read
 from fitcheck.models.skeletons import requantized
+from fitcheck.speed.coefficients import GUESSED
 from fitcheck.speed.fitting import Observation, calibrate
 from fitcheck.speed.hardware import Factor, Hardware, known_hardware
 from fitcheck.speed.model import crossover_depth, generation_tps, host_seconds, predict, seconds
@@ -27,17 +28,21 @@ def parts(loaded, depth, hardware=DESKTOP):
 
 
 def test_a_read_on_the_host_worked_by_hand():
-    # 16e9 weights: 9 GB at 85% of 60 GB/s, and six cores at 25e9 weights a second.
+    # 16e9 weights: 9 GB at 80% of 60 GB/s, and six cores at 30e9 weights a second.
     read = Read("CPU", "weights", "q4_K", 0, 9 * 10**9, 32e9)
     hardware = Hardware(ram_gb_s=60, threads=6)
-    assert host_seconds(read, hardware) == pytest.approx(math.hypot(9 / 51, 16 / 150))
+    assert host_seconds(read, hardware, k=GUESSED) == pytest.approx(math.hypot(9 / 48, 16 / 180))
+    # Three more tokens read nothing more, and each takes half of the cores' time again.
+    four = host_seconds(replace(read, flops=4 * 32e9), hardware, tokens=4, k=GUESSED)
+    assert four == pytest.approx(math.hypot(9 / 48, 2.5 * 16 / 180))
 
 
 def test_attention_on_the_host_worked_by_hand():
-    # 9 GFLOP on six cores at 9 GFLOP/s, and half of 2.4 GB past their cache at 0.4 GB/s each.
-    read = Read("CPU", "kv", "f16", 1000, 24 * 10**8, 9e9)
+    # 20 GFLOP on six cores at 10 GFLOP/s, half of them waiting at 4 GFLOP/s too.
+    read = Read("CPU", "kv", "f16", 1000, 24 * 10**8, 20e9)
     hardware = Hardware(ram_gb_s=60, threads=6)
-    assert host_seconds(read, hardware, 0.5) == pytest.approx(math.hypot(2.4 / 51, (1 + 3) / 6))
+    expected_s = math.hypot(2.4 / 48, (2 + 2.5) / 6)
+    assert host_seconds(read, hardware, 0.5, k=GUESSED) == pytest.approx(expected_s)
 
 
 def test_only_flash_attention_slows_past_the_cpus_cache(traced):
@@ -46,7 +51,12 @@ def test_only_flash_attention_slows_past_the_cpus_cache(traced):
         return parts(loaded, 31999).host_cache / parts(loaded, 999).host_cache
 
     assert growth("-fa off") == pytest.approx(32)
-    assert growth("-fa on") > 100
+    assert growth("-fa on") > 2 * 28
+
+
+def test_a_cache_whose_keys_lie_close_never_waits(traced):
+    work = Work.of(traced("gemma-4-12b-q4_k_m", "-c 65536 -np 1 -ngl 34"))  # one head of keys
+    assert work.cached_depth == work.context
 
 
 def test_a_quantized_cache_on_the_host_crosses_the_bus(traced):

@@ -23,8 +23,8 @@ HOSTS = {
     "8-core DDR5 desktop": _host("DDR5-5600", 8),
     "16-core DDR5 desktop": _host("DDR5-6000", 16),
     # The host of our H200, fitted to all its results. Its slow RAM and large cache favour stock.
-    "16-vCPU cloud machine": _host("60 GB/s", 16, SERVER_CORE_SPEED).calibrated(
-        {"attention": Factor(0.57, 0), "deep_attention": Factor(12, 0)}
+    "16-vCPU cloud machine": _host("80 GB/s", 16, SERVER_CORE_SPEED).calibrated(
+        {"core": Factor(1.44, 0), "attention": Factor(0.73, 0), "deep_attention": Factor(12, 0)}
     ),
     "32-core DDR4 server": _host("DDR4-3200x8", 32, SERVER_CORE_SPEED),
     "64-core DDR5 server": _host("DDR5-4800x12", 64, SERVER_CORE_SPEED),

@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from msgspec import structs
 
@@ -26,6 +27,7 @@ from fitcheck.models.skeletons import requantized
 from fitcheck.planning.placed import Loan, Placed, place
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
+from fitcheck.speed.coefficients import Coefficients
 from fitcheck.speed.fitting import Observation
 from fitcheck.speed.flagged import work_of
 from fitcheck.speed.work import Work
@@ -46,6 +48,10 @@ class Curve:
     moves_weights: bool
     moves_only_layers: bool
     caveats: list[str]
+
+    def under(self, coefficients: Coefficients) -> Self:
+        priced = [replace(seen, coefficients=coefficients) for seen in self.observations]
+        return replace(self, observations=priced)
 
 
 def replay(engine: Engine, table: Table) -> list[Curve]:

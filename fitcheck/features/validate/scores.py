@@ -10,11 +10,14 @@ from msgspec import Struct
 
 from fitcheck.crossover import overtaking_depth
 from fitcheck.engine import Engine
+from fitcheck.errors import BadInputError
 from fitcheck.features.validate.replay import Curve, replay
 from fitcheck.features.validate.tables import HOST_SHARE, Row, Table
+from fitcheck.speed.coefficients import FITTED, Coefficients
 from fitcheck.speed.fitting import Observation, calibrate
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.model import rounded, with_range
+from fitcheck.speed.refitting import TimedMachine, refit
 
 FORMAT = 1
 CLEAR_GAP = 1.1  # one order is called the faster from this ratio on
@@ -97,6 +100,7 @@ class TableScore(Score, frozen=True):
     hardware: Hardware
     contests: list[Contest]
     notes: list[str]
+    refitted: Coefficients | None  # without this table, where it was left out
 
     @property
     def is_host_share(self) -> bool:
@@ -107,29 +111,64 @@ class Validation(Score, frozen=True, kw_only=True):
     format: int = FORMAT
     tables: list[TableScore]
     rows: list[ScoredRow]
+    real_cards: Score  # of the tables that are no host share
+    refitted: Coefficients | None  # to all the tables, where each was left out in turn
 
 
-def validate(engine: Engine, tables: Sequence[Table]) -> Validation:
-    scores, all_rows = [], []
-    for table in tables:
-        curves = replay(engine, table)
-        cases = [
-            (row, seen, curve.args)
-            for curve in curves
-            for row, seen in zip(curve.rows, curve.observations, strict=True)
-        ]
-        cases.sort(key=lambda case: table.rows.index(case[0]))
-        nominal = table.hardware()
-        fitted = calibrate(nominal, [seen for row, seen, _ in cases if row.calibrate])
-        rows = [_scored(table.id, *case, nominal, fitted) for case in cases]
-        contests = list(_contests(curves, nominal, fitted))
-        notes = sorted({caveat for curve in curves for caveat in curve.caveats})
-        if not any(row.calibrate for row in table.rows):
-            notes.append("No row is marked calibrate, so both scores are uncalibrated.")
-        details = {"id": table.id, "source": table.source, "label": table.label, "notes": notes}
-        scores.append(TableScore.of(rows, hardware=fitted, contests=contests, **details))
-        all_rows += rows
-    return Validation.of(all_rows, tables=scores, rows=all_rows)
+def validate(engine: Engine, tables: Sequence[Table], *, leave_out: bool = False) -> Validation:
+    """With `leave_out`, each table is scored by coefficients refitted to the other tables."""
+    if leave_out and len(tables) < 2:
+        raise BadInputError("--leave-out refits to the other machines, so it needs at least two")
+    replayed = [replay(engine, table) for table in tables]
+    machines = [
+        TimedMachine(table.hardware(), [seen for curve in curves for seen in curve.observations])
+        for table, curves in zip(tables, replayed, strict=True)
+    ]
+    scores, rows = [], []
+    for index, (table, curves) in enumerate(zip(tables, replayed, strict=True)):
+        refitted = refit(machines[:index] + machines[index + 1 :]) if leave_out else None
+        score, its_rows = _score_table(table, curves, refitted)
+        scores.append(score)
+        rows += its_rows
+    has_card = {table.id for table in tables if not table.is_host_share}
+    return Validation.of(
+        rows,
+        tables=scores,
+        rows=rows,
+        real_cards=Score.of(row for row in rows if row.table in has_card),
+        refitted=refit(machines) if leave_out else None,
+    )
+
+
+def _score_table(
+    table: Table, curves: Sequence[Curve], refitted: Coefficients | None
+) -> tuple[TableScore, list[ScoredRow]]:
+    curves = [curve.under(refitted or FITTED) for curve in curves]
+    cases = [
+        (row, seen, curve.args)
+        for curve in curves
+        for row, seen in zip(curve.rows, curve.observations, strict=True)
+    ]
+    cases.sort(key=lambda case: table.rows.index(case[0]))
+    nominal = table.hardware()
+    fitted = calibrate(nominal, [seen for row, seen, _ in cases if row.calibrate])
+    rows = [_scored(table.id, *case, nominal, fitted) for case in cases]
+    notes = sorted({caveat for curve in curves for caveat in curve.caveats})
+    if not any(row.calibrate for row in table.rows):
+        notes.append("No row is marked calibrate, so both scores are uncalibrated.")
+    if any(row.counts_rounds for row in table.rows):
+        notes.append("Rows with MTP count its rounds as tokens, whatever was kept.")
+    score = TableScore.of(
+        rows,
+        id=table.id,
+        source=table.source,
+        label=table.label,
+        hardware=fitted,
+        contests=list(_contests(curves, nominal, fitted)),
+        notes=notes,
+        refitted=refitted,
+    )
+    return score, rows
 
 
 def _summed_up(function: Callable[[list[float]], float], values: list[float]) -> float | None:
