@@ -9,6 +9,7 @@ from fitcheck.features.validate.scores import validate
 from fitcheck.features.validate.tables import PUBLISHED, read_tables
 from fitcheck.report.console import console
 from fitcheck.report.validation import print_validation
+from fitcheck.timing.results import find_results
 
 Files = Annotated[
     list[Path] | None,
@@ -19,9 +20,28 @@ Files = Annotated[
         show_default=False,
     ),
 ]
+Models = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--model",
+        metavar="PATH",
+        help="Your own model file that results were timed on, or its folder. Repeat for several.",
+        show_default=False,
+    ),
+]
+LeaveOut = Annotated[
+    bool,
+    typer.Option(
+        "--leave-out",
+        help="Score each machine with the coefficients refitted to the others. Without files, "
+        "the project's own results join the published tables.",
+    ),
+]
 
 
-def command(files: Files = None, as_json: Json = False) -> None:
+def command(
+    files: Files = None, models: Models = None, leave_out: LeaveOut = False, as_json: Json = False
+) -> None:
     """Score the speed model on measured speeds.
 
     It is fitted to the rows marked `calibrate` and scored on the rest, and also scored
@@ -30,11 +50,13 @@ def command(files: Files = None, as_json: Json = False) -> None:
     \b
     Examples:
       fitcheck validate
+      fitcheck validate --leave-out
       fitcheck validate charts/data --json
     """
-    tables = read_tables(files or [PUBLISHED])
+    built_in = [PUBLISHED, *find_results([])] if leave_out and not files else [PUBLISHED]
+    tables = read_tables(files or built_in, models or ())
     with Engine() as engine:
-        validation = validate(engine, tables)
+        validation = validate(engine, tables, leave_out=leave_out)
     if as_json:
         print_json(validation)
     else:

@@ -282,3 +282,11 @@ def test_results_need_the_very_file_that_was_timed(engine, own_results):
         read_tables([saved])
     with pytest.raises(BadInputError, match="not the file that was timed"):
         validate(engine, read_tables([saved], [find_model("phi-2-q4_k_m")]))
+
+
+def test_the_command_takes_a_model_and_leaves_each_machine_out(cli, own_results, tmp_path):
+    saved, model = own_results
+    (tmp_path / "other.json").write_text(json.dumps({"rows": [ROW]}))
+    shown = cli("validate", saved, tmp_path / "other.json", "--model", model, "--leave-out").stdout
+    assert "mine.gguf" in shown
+    assert "refitted to the others alone" in shown
