@@ -18,6 +18,7 @@ def pytest_configure(config):
     # The tests see neither the user's settings nor their cache.
     for name in [name for name in os.environ if name.startswith("LLAMA_")]:
         del os.environ[name]
+    os.environ["LLAMA_ARG_OFFLINE"] = "1"  # a test of -hf lifts this, and brings its own hub
     os.environ["FITCHECK_CACHE"] = str(BUILD_DIR / "test-cache")
     os.environ["XDG_CONFIG_HOME"] = str(BUILD_DIR / "test-config")
 

@@ -125,9 +125,9 @@ class _Planner:
         with _environment_kept():
             pasted = read_launch(launch, os.environ, self.replacing)
             with open_request(self.rig(), pasted.line, self.quant) as request:
-                plan = forecast(request, self.depth)
+                plan, model_file = forecast(request, self.depth), request.model_file
         plan = msgspec.structs.replace(plan, notes=[*notes, *pasted.notes, *plan.notes])
-        return Source(plan, request.settings.model, pasted, request.rig)
+        return Source(plan, model_file, pasted, request.rig)
 
 
 @contextmanager

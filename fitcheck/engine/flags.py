@@ -12,7 +12,7 @@ from fitcheck.engine.client import Engine
 from fitcheck.engine.results import Option
 from fitcheck.units import GIB
 
-MODEL_FLAGS = ("-m", "-hf", "-hff")
+MODEL_FLAGS = ("-m", "-hf", "-hff", "-mu")
 OVERRIDE_FLAGS = ("-ot", "-cmoe", "-ncmoe", "-ncffn")
 PLACEMENT_FLAGS = ("-ngl", "-ts", *OVERRIDE_FLAGS, "-fit")  # each keeps --fit from placing
 SPECULATION_FLAGS = ("--spec-type", "--spec-default", "-md", "-hfd")

@@ -189,6 +189,7 @@ def find_headroom(
 
 
 def _model(request: Request, is_simulated: bool, progress: Progress) -> Path:
+    request.require_weights()
     if request.is_builtin and is_simulated:  # nothing is timed, so it needs no weights
         return find_model(request.name, vocabulary=True)
     return weights_file(request, progress)

@@ -23,7 +23,7 @@ from fitcheck.planning.limits import check_counts, check_implied_context
 from fitcheck.planning.rig import Rig
 from fitcheck.planning.sources import Located, Source, Sources
 
-_FILE_FLAGS = (*MODEL_FLAGS, "-mu", "--mmproj", "-md")
+_FILE_FLAGS = (*MODEL_FLAGS, "--mmproj", "-md")
 _QUANT_IN_NAME = re.compile(
     r"([-._](UD-)?(I?Q\d\w*|TQ\d_\d|B?F(16|32)|MXFP4\w*))?(-\d{5}-of-\d{5})?(\.gguf)?$",
     re.IGNORECASE,
@@ -96,7 +96,7 @@ class Request:
         if self.line.has("-hf"):  # its projector and its draft stay
             kept = self._located.files.items()
             files |= {flag: file for flag, file in kept if flag != "-m" and not self._names(flag)}
-        line = self.line.without(*MODEL_FLAGS, "-mu")
+        line = self.line.without(*MODEL_FLAGS)
         for flag, file in files.items():
             # A built-in model's commands name its header, in any quant.
             is_named = file.lack and not (flag == "-m" and self.is_builtin)

@@ -54,6 +54,8 @@ class Campaign:
     @contextmanager
     def open(cls, question: Question, request: Request, progress: Progress) -> Iterator[Self]:
         """A campaign that has no arms yet. Until the block ends, its file is no other run's."""
+        if question.kind != "map":  # which only plans
+            request.require_weights()
         path = question.out or default_path(question.kind, request.name)
         with claimed(path):
             yield cls(request, _describe(question, request), path, progress)

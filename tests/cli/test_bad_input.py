@@ -52,7 +52,6 @@ BAD_FILES = {
     "empty": (lambda path: path.touch(), "is empty"),
     "cut in the opening": (lambda path: truncated(path, 10), "truncated"),
     "cut in the header": (lambda path: truncated(path, 600), "header"),
-    "cut in the weights": (lambda path: truncated(path, 10**6), "truncated"),
     "html": (lambda path: path.write_text("\n<!DOCTYPE html><html>Sign in"), "HTML page"),
     "lfs": (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS"),
     "vocabulary": (lambda path: write_skeleton(replace(SPEC, tensors=[]), path), "vocabulary"),
@@ -141,7 +140,8 @@ def test_a_folder_without_models(cli, tmp_path):
 
 
 def test_bad_files_in_a_folder_leave_the_rest_checked(cli, shards, tmp_path):
-    for case, (write, _) in BAD_FILES.items():
+    partial = {"cut in the weights": (lambda path: truncated(path, 10**6), "partly downloaded")}
+    for case, (write, _) in (BAD_FILES | partial).items():
         write(tmp_path / f"{case}.gguf")
     (tmp_path / "below").mkdir()
     write_skeleton(SPEC, tmp_path / "below" / "[red] é.GGUF")
@@ -149,9 +149,12 @@ def test_bad_files_in_a_folder_leave_the_rest_checked(cli, shards, tmp_path):
     done = cli("matrix", tmp_path, *CARD)
 
     assert done.returncode == 2
-    refusals = [line for line in done.stderr.splitlines() if not line.startswith("Checking")]
-    for case, line in zip(sorted(BAD_FILES), refusals, strict=True):
-        assert BAD_FILES[case][1] in line.partition(f"{tmp_path / case}.gguf")[2]
+    skipped = ("vocabulary", "projector", "lora")
+    broken = {case: each for case, each in (BAD_FILES | partial).items() if case not in skipped}
+    assert done.stderr.count("Skipped") == len(skipped)
+    refusals = [line for line in done.stderr.splitlines() if line.startswith("fitcheck:")]
+    for case, line in zip(sorted(broken), refusals, strict=True):
+        assert broken[case][1] in line.partition(f"{tmp_path / case}.gguf")[2]
     assert "[red] é.GGUF" in done.stdout
     assert "No violations in 10 fits" in done.stdout
 

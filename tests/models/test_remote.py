@@ -354,6 +354,21 @@ def test_a_header_is_refused_to_what_runs_the_model(hub, read, how):
         read(*address(hub, how)).require_weights()
 
 
+@pytest.mark.parametrize("command", ["bench", "cost", "tune", "headroom"])
+def test_commands_that_run_the_model_refuse_a_header(hub, cli, tmp_path, command):
+    (folder := tmp_path / "work").mkdir()
+    card = ["--vram", "1200MiB"] * (command != "cost")
+    done = cli(command, "-hf", REPO, "-c", "2048", *card, cwd=folder)
+    assert done.returncode == 2
+    assert "is not downloaded, and this command runs the model" in done.stderr.splitlines()[-1]
+    assert list(folder.rglob("*.json")) == []
+
+
+def test_an_export_that_takes_a_path_names_no_cached_file(hub, cli):
+    done = cli("plan", "-hf", REPO, "--vram", "8GB", "-c", "2048", "--to", "llama-bench")
+    assert f"-m {FILE} " in done.stdout
+
+
 def test_a_repo_in_a_variable_is_named_in_the_command(hub, read, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_HF_REPO", REPO)
     assert read().line.words == ["-hf", REPO]

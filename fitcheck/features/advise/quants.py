@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
-from fitcheck.engine.flags import MODEL_FLAGS
 from fitcheck.planning.request import Request
 
 # The quants that are usually published, with about the bits that each spends on a weight.
@@ -48,5 +46,4 @@ def next_two_below(request: Request, others: Iterable[Named]) -> Iterator[Named]
 
 
 def with_model_of(its: Request, request: Request) -> Request:
-    line = request.line.without(*MODEL_FLAGS).with_(*its.line.only(*MODEL_FLAGS).words)
-    return replace(its, engine=request.engine, rig=request.rig).changed(line)
+    return request.with_model_of(its)

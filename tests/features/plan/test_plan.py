@@ -1,14 +1,12 @@
 import json
-import select
 import shlex
-import socket
 from pathlib import Path
 
 import msgspec
 import pytest
 
 import fitcheck
-from fitcheck import BadInputError, Card, find_model, plan
+from fitcheck import BadInputError, Card, plan
 from fitcheck.planning.placement import is_ffn
 from fitcheck.units import GIB, MIB
 from tests.flow import FIXTURES
@@ -91,28 +89,6 @@ def test_several_cards_get_stocks_placement():
     planned = plan("qwen3-14b-q4_k_m", ["-c", "16k"], vram=[Card(6 * GIB), Card(4 * GIB)])
     assert planned.args == planned.stock.args
     assert [card.total_mib > 0 for card in planned.devices] == [True, True]
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """Stands in for the model hub, and answers nothing."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{listener.getsockname()[1]}/")
-        yield listener
-
-
-def test_hf_resolves_from_the_local_cache_and_downloads_nothing(tmp_path, monkeypatch, hub):
-    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path))
-    repository, commit = tmp_path / "models--someone--tiny-GGUF", "0123456789" * 4
-    (repository / "snapshots" / commit).mkdir(parents=True)
-    (repository / "snapshots" / commit / "tiny-Q4_K_M.gguf").symlink_to(find_model(SMALL))
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-
-    assert plan(None, ["-hf", "someone/tiny-GGUF"], vram="8GB").model == "tiny-Q4_K_M.gguf"
-    with pytest.raises(BadInputError, match="downloads nothing"):
-        plan(None, ["-hf", "someone/other-GGUF"], vram="8GB")
-    assert select.select([hub], [], [], 0)[0] == []
 
 
 def keys_of(value, prefix=""):
