@@ -122,7 +122,7 @@ def smaller_quant(case: Case) -> Iterator[Change]:
 
 
 def quant_change(quant: str, its: Request) -> Change:
-    price, edit = "coarser weights, in another file", partial(quants.with_model_of, its)
+    price, edit = "coarser weights, in another file", partial(Request.with_model_of, other=its)
     return Change(
         f"quant-{quant}", f"the {quant} quant", (), "quality", price, quant=quant, edit=edit
     )

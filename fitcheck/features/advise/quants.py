@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
-from fitcheck.engine.flags import MODEL_FLAGS
 from fitcheck.planning.request import Request
 
 # The quants that are usually published, with about the bits that each spends on a weight.
@@ -47,9 +45,3 @@ def next_two_below(request: Request, others: Iterable[Named]) -> Iterator[Named]
         if found := next((each for each in by_size if weights_bytes(each[1]) < limit_bytes), None):
             yield found
             request = found[1]
-
-
-def with_model_of(its: Request, request: Request) -> Request:
-    files = (*MODEL_FLAGS, "-mu", "--mmproj", "-md")
-    line = request.line.without(*files).with_(*its.line.only(*files).words)
-    return replace(request.changed(line), header=its.header, name=its.name, quant=its.quant)
