@@ -151,7 +151,7 @@ class CommandLine:
 
 def _retirement(old: str, new: list[str]) -> str:
     result = f"say {' '.join(new)}" if new else "leave it out"
-    return f"llama.cpp no longer takes {old}, so the commands here {result}."
+    return f"Today's llama.cpp no longer takes {old}, so commands for it {result}."
 
 
 def _load_mode(switches: list[str]) -> list[str]:

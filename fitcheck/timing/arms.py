@@ -8,7 +8,7 @@ from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MODEL_FLAGS
 from fitcheck.engine.trial_flags import trial_line, with_config
 from fitcheck.errors import BadInputError
-from fitcheck.planning.placed import Loan, place
+from fitcheck.planning.placed import Loan, place, spelt_for
 from fitcheck.planning.placement import layer_map
 from fitcheck.planning.request import Request, open_request
 from fitcheck.planning.rig import Rig
@@ -101,4 +101,5 @@ def command_for(request: Request, args: list[str]) -> list[str]:
     in_trials = {argument.flag for argument in trial_line(request.line).arguments}
     serving = request.line.without(*in_trials, *MODEL_FLAGS, "--model-url", "--mmproj-url").words
     model = f"{request.name}.gguf" if request.is_builtin else request.settings.model
-    return [request.rig.program("llama-server"), "-m", model, *request.rig.spelt([*args, *serving])]
+    words = spelt_for(request, CommandLine.parse([*args, *serving]))
+    return [request.rig.program("llama-server"), "-m", model, *words]

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.server import OutOfMemoryError, Server, ServerError, serve
 from fitcheck.engine.trial_flags import config_line
+from fitcheck.planning.placed import spelt_for
 from fitcheck.planning.request import Request
 from fitcheck.timing.results import Arm, Method, Sample
 
@@ -83,7 +84,7 @@ class Timer:
         self.request.engine.close()  # the planner's hold on a real card is the server's share
         rig = self.request.rig
         with serve(
-            rig.spelt(args),
+            spelt_for(self.request, CommandLine.parse(args)),
             rig.serving_cards,
             bin_dir=rig.bin_dir,
             timeout_s=self.timeout_s,

@@ -39,7 +39,12 @@ def llama_bench(source: Source) -> Export:
 
     translated = [*_SAME, *_WITH_SLASHES, *_SWITCHED_OFF, "--no-host"]
     note = "llama-bench has one slot and reserves a whole batch of outputs, so its buffers differ."
+    if lacking := source.rig.lacks(words, "llama-bench"):
+        raise BadInputError(f"--to llama-bench: yours has no {', '.join(lacking)}")
+    notes = [*source.left_out(translated, "llama-bench"), note]
+    if left_out := source.rig.leaves_out(words, "llama-bench"):
+        notes.append(f"Your llama-bench has no {', '.join(left_out)}.")
     words = source.pasted.words(
         source.rig, source.rig.spelt(words, "llama-bench"), "llama-bench", SH
     )
-    return Export(SH.join(words), [*source.left_out(translated, "llama-bench"), note])
+    return Export(SH.join(words), notes)

@@ -20,6 +20,8 @@ _UNWRITABLE = re.compile(r"[;#\r\n]|^\s|\s$")  # the format has no quotes and no
 
 
 def preset(source: Source) -> Export:
+    if source.rig.lacks(["--models-preset", "FILE"]):
+        raise BadInputError("--to preset: your build has no --models-preset; update llama.cpp")
     line = source.line
     name = re.sub(r"[\]\[;#\r\n]+", "-", source.name)
     shell = source.pasted.shell_for(source.rig)
