@@ -28,6 +28,7 @@ from fitcheck.planning.launchers.words import launch_in
 from fitcheck.planning.pasted import read_launch
 from fitcheck.planning.request import open_request
 from fitcheck.planning.rig import Rig, Stated
+from fitcheck.redaction import redacted
 from fitcheck.report.console import console
 from fitcheck.report.exports import EXPORTS, Source
 from fitcheck.report.launched import Launched, LaunchedModels, summary_table
@@ -125,9 +126,9 @@ class _Planner:
         with _environment_kept():
             pasted = read_launch(launch, os.environ, self.replacing)
             with open_request(self.rig(), pasted.line, self.quant) as request:
-                plan = forecast(request, self.depth)
+                plan, model = forecast(request, self.depth), request.model_file
         plan = msgspec.structs.replace(plan, notes=[*notes, *pasted.notes, *plan.notes])
-        return Source(plan, request.settings.model, pasted, request.rig)
+        return Source(plan, model, pasted, request.rig)
 
 
 @contextmanager
@@ -157,7 +158,7 @@ def _plan_each(
                 out.print()
             models.append(Launched(launch.name, source.plan))
         except FitcheckError as error:
-            message = " ".join(str(error).splitlines())
+            message = redacted(" ".join(str(error).splitlines()))
             errors.print(f"fitcheck: {launch.name}: {message}", soft_wrap=True)
             models.append(Launched(launch.name, None, message))
     if as_json:

@@ -26,6 +26,7 @@ from fitcheck.planning.launchers.words import launch_in
 from fitcheck.planning.rig import Rig
 from fitcheck.planning.shell import SH, Shell
 from fitcheck.planning.shell.variables import as_typed, filled, variables_in
+from fitcheck.redaction import note_secrets
 
 _APPLIED = re.compile(r"LLAMA_ARG_.*|.*_VISIBLE_DEVICES")
 
@@ -100,6 +101,7 @@ def read_launch(
     launch = replace(launch, words=words)
     mounts = launch.mounts and {k: filled(v, environment) for k, v in launch.mounts.items()}
     launch = replace(launch, words=list(_with_flags_filled(launch, environment)), mounts=mounts)
+    note_secrets([*launch.words, *map("=".join, launch.variables.items())])
 
     added = CommandLine.parse(replacing)
     replaced = {flag for argument in added.arguments for flag in argument.option.flags}

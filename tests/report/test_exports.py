@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,9 @@ from fitcheck.engine import parse_cards
 from fitcheck.engine.programs import environment, program_path
 from fitcheck.engine.server import serve
 from fitcheck.features.verify.shapes import cut_model
+from fitcheck.planning.pasted import read_pasted
+from fitcheck.planning.rig import Rig
+from fitcheck.report.exports import EXPORTS, Source
 
 CASES = {
     "dense": ("tinyllama-1.1b-q4_k_m", "250MiB", "-c 2k -fitt 50 -ctk q8_0 -ctv q8_0 -ub 256"),
@@ -125,3 +129,18 @@ def test_what_a_format_cannot_say_is_refused(export, to, flags, cause):
     done = export(to, flags)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
+
+
+def test_exports_are_spelt_for_the_users_build(monkeypatch):
+    def spelt(_, words, program="llama-server"):
+        older = ["-mmp", "0"] if program == "llama-bench" else ["--no-mmap"]
+        index = next(n for n, word in enumerate(words) if word in ("-lm", "--load-mode"))
+        return [*words[:index], *older, *words[index + 2 :]]
+
+    monkeypatch.setattr(Rig, "spelt", spelt)
+    args = ["-m", "a.gguf", "--no-mmap", "-c", "512"]
+    plan = SimpleNamespace(args=args, model="a.gguf", predicted=[SimpleNamespace(depth=512)])
+    source = Source(plan, "a.gguf", read_pasted(args, {}), Rig())
+    assert EXPORTS["llama-server"](source).text == "llama-server -m a.gguf --no-mmap -c 512"
+    assert EXPORTS["llama-bench"](source).text == "llama-bench -m a.gguf -ngl 999 -mmp 0 -d 0"
+    assert EXPORTS["preset"](source).text.endswith("ctx-size = 512\nno-mmap = true")

@@ -11,7 +11,7 @@ from fitcheck.engine.flags import ROUTER_FLAGS, variables_of
 from fitcheck.errors import BadInputError
 from fitcheck.planning.launchers import compose, koboldcpp, llama_swap, preset
 from fitcheck.planning.launchers.documents import load_yaml, read_text
-from fitcheck.planning.launchers.launch import MAX_MODELS, Launch
+from fitcheck.planning.launchers.launch import Launch, check_count
 from fitcheck.planning.launchers.scripts import launches_in
 from fitcheck.planning.shell import CMD, POWERSHELL, SH, shell_of
 from fitcheck.planning.shell.variables import Scope, as_typed, filled, variables_in
@@ -32,14 +32,16 @@ _SIGNS = {
 def read_launcher(path: Path, environment: Mapping[str, str]) -> tuple[list[Launch], list[str]]:
     """Each model that the file starts, and notes on what else it holds."""
     with _naming(path):
-        launches, others = _read(read_text(path), path.absolute(), environment)
-        launches = [each for launch in launches for each in routed(launch, environment)]
+        started, others = _read(read_text(path), path.absolute(), environment)
+        launches: list[Launch] = []
+        for launch in started:
+            launches += routed(launch, environment)
+            check_count(len(launches))
         if not launches:
             raise BadInputError(
                 "nothing in it starts llama-server; --from reads a preset, a llama-swap config, "
                 "a compose file, a .sh, .bat or .ps1 script, or a .kcpps file"
             )
-        _check_count(launches)
     notes = [f"Left out, as they run no llama-server: {', '.join(others)}."] if others else []
     return list(_named(launches)), notes
 
@@ -82,7 +84,6 @@ def routed(launch: Launch, environment: Mapping[str, str]) -> list[Launch]:
     with _naming(Path(found)):
         if not (launches := preset.launches_of(read_text(Path(found)), launch)):
             raise BadInputError("it has no model's section")
-        _check_count(launches)
     return launches
 
 
@@ -104,11 +105,6 @@ def _named(launches: list[Launch]) -> Iterator[Launch]:
         name = launch.name or alias or model.name.removesuffix(".gguf")
         counts[name] += 1
         yield replace(launch, name=name if counts[name] == 1 else f"{name}-{counts[name]}")
-
-
-def _check_count(launches: list[Launch]) -> None:
-    if len(launches) > MAX_MODELS:
-        raise BadInputError(f"it is past the limit of {MAX_MODELS:,} models")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fitcheck.engine.flags import server_options
 from fitcheck.engine.results import Option
+from fitcheck.errors import BadInputError
 from fitcheck.planning.shell import SH, Shell
 
 MAX_MODELS = 1000
@@ -63,6 +64,11 @@ class Launch:
             if os.path.exists(os.path.expanduser(candidate)):  # noqa: PTH110, PTH111 - pathlib raises
                 return candidate
         return str(Path(self.folder or "", here)) if is_mounted else typed
+
+
+def check_count(n_models: int) -> None:
+    if n_models > MAX_MODELS:
+        raise BadInputError(f"it is past the limit of {MAX_MODELS:,} models")
 
 
 def from_windows(path: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fitcheck.engine.flags import OFF, ON, RETIRED_SWITCHES, ROUTER_FLAGS, server_options
 from fitcheck.errors import BadInputError
-from fitcheck.planning.launchers.launch import Launch
+from fitcheck.planning.launchers.launch import Launch, check_count
 
 _GLOBAL = "*"
 _OF_THE_ROUTER = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
@@ -19,6 +19,9 @@ def launches_of(text: str, router: Launch) -> list[Launch]:
     """A section's keys come before those of [*], and the `router`'s own flags before both."""
     sections = _sections(text)
     shared = sections.pop(_GLOBAL, {})
+    check_count(len(sections) - 1)  # one stands for the lines above the first
+    if any(len(section) > len(_flags_by_key()) for section in (shared, *sections.values())):
+        raise BadInputError("a section has more keys than llama-server has flags")
     own = [(o, w) for o, w in router.arguments() if not (o and set(o.flags) & set(ROUTER_FLAGS))]
     taken = {option.flags[0] for option, _ in own if option}
     own_words = [word for _, words in own for word in words]
@@ -52,7 +55,7 @@ def _sections(text: str) -> dict[str, Mapping[str, str]]:
     parser = configparser.ConfigParser(delimiters="=", strict=False, interpolation=None)
     parser.optionxform = str  # type: ignore[assignment, method-assign]
     parser.read_file(numbered)
-    return {title.partition(" ")[2].strip(): parser[title] for title in parser.sections()}
+    return {title.partition(" ")[2].strip(): dict(parser[title]) for title in parser.sections()}
 
 
 @cache

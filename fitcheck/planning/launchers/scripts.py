@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from fitcheck.engine.flags import PRINTING_FLAGS, server_options, spellings_of
 from fitcheck.errors import BadInputError
 from fitcheck.planning.launchers import koboldcpp
-from fitcheck.planning.launchers.launch import MAX_MODELS, Launch, from_windows
+from fitcheck.planning.launchers.launch import Launch, check_count, from_windows
 from fitcheck.planning.shell import SH, Shell
 from fitcheck.planning.shell.variables import NAME, Scope, filled, variables_in
 
@@ -24,6 +24,7 @@ _WRAPPERS = (
     *("sudo", "nohup", "time", "nice", "ionice", "taskset", "numactl", "prime-run", "start"),
     *("setsid", "stdbuf", "chrt", "timeout", "screen", "caffeinate", "systemd-inhibit", "wsl"),
 )
+_MAX_WRAPPING_WORDS = 64
 _CHANGES_FOLDER = ("cd", "pushd", "chdir", "set-location", "push-location")
 _NAMES_A_MODEL = ("-m", "--model", "-hf", "--hf-repo", "--models-preset")
 _TAKES_A_VALUE = ("-v", "--volume", "--mount", "-e", "--env", "--name", "--entrypoint", "--network")
@@ -54,8 +55,7 @@ def launches_in(
             launches.append(
                 replace(launch, shell=shell, folder=folder, variables=variables, notes=notes)
             )
-            if len(launches) > MAX_MODELS:
-                break
+            check_count(len(launches))
     return launches
 
 
@@ -97,7 +97,7 @@ def launch_of(words: list[str], is_pasted: bool = False) -> Launch | None:
         or first.startswith("python")
         or bool({"env", "cmd"} & {*words[:n_front]})
     )
-    for index in range(n_front, len(words) if is_wrapped else min(n_front + 1, len(words))):
+    for index in range(len(words))[n_front:][: _MAX_WRAPPING_WORDS if is_wrapped else 1]:
         word, rest = words[index], words[index + 1 :]
         if _name(word).removesuffix(".exe") in ("docker", "podman"):
             launch = _in_container(rest, is_pasted)

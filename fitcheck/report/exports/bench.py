@@ -39,7 +39,8 @@ def llama_bench(source: Source) -> Export:
 
     translated = [*_SAME, *_WITH_SLASHES, *_SWITCHED_OFF, "--no-host"]
     note = "llama-bench has one slot and reserves a whole batch of outputs, so its buffers differ."
-    words = source.pasted.words(
-        source.rig, source.rig.spelt(words, "llama-bench"), "llama-bench", SH
-    )
-    return Export(SH.join(words), [*source.left_out(translated, "llama-bench"), note])
+    notes = [*source.left_out(translated, "llama-bench"), note]
+    rig, program = source.rig, "llama-bench"
+    if flags := [*rig.lacks(words, program), *rig.leaves_out(words, program)]:
+        notes.append(f"Your llama-bench has no {', '.join(flags)}.")
+    return Export(SH.join(source.pasted.words(rig, rig.spelt(words, program), program, SH)), notes)

@@ -2,17 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator
 
 from fitcheck.engine.command_line import Argument
 from fitcheck.engine.flags import (
     ADDING_FLAGS,
     ADDRESS_FLAGS,
     OVERRIDE_FLAGS,
-    RETIRED_SWITCHES,
     SECRET_FLAGS,
 )
 from fitcheck.errors import BadInputError
+from fitcheck.planning.launchers import Launch
 from fitcheck.planning.shell.variables import filled, variables_in
 from fitcheck.report.exports.export import Export, Source
 
@@ -41,7 +40,8 @@ def preset(source: Source) -> Export:
     if source.overrides:  # the router sorts its keys, and the order of overrides matters
         entries["-ot"] = ["--override-tensor", ",".join(source.overrides)]
 
-    keys = [pair for words in entries.values() for pair in _keys(source.rig.spelt(words))]
+    spelt = Launch(source.rig.spelt([word for words in entries.values() for word in words]))
+    keys = [(flag.lstrip("-"), [*value, "true"][0]) for _, (flag, *value) in spelt.arguments()]
     for key, value in keys:
         if sign := _UNWRITABLE.search(value):
             raise BadInputError(f"--to preset: a preset cannot hold the {sign[0]!r} in {key}")
@@ -53,11 +53,3 @@ def preset(source: Source) -> Export:
 def _long_flag(argument: Argument) -> str:
     """A switch keeps its spelling, which may be the negative one."""
     return argument.option.flags[-1] if argument.values else argument.flag
-
-
-def _keys(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Of one flag and its value, which an older build may spell as switches."""
-    if len(words) == 2 and words[1] not in RETIRED_SWITCHES:
-        yield words[0].lstrip("-"), words[1]
-    else:
-        yield from ((switch.lstrip("-"), "true") for switch in words)
