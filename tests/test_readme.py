@@ -27,6 +27,7 @@ CROSSOVER, LEND_TO_STOCK = 4, 9  # positions in a cell of the study
 # All else in the README that has a digit: names, versions and the options of examples.
 NOT_FIGURES = [
     "Python 3.11",
+    "x86-64 Linux",
     "llama.cpp v1.0.0",
     "PR 29027",
     "plans Qwen3.8 27B for a 16 GB card",
@@ -183,8 +184,6 @@ def anchors(page):
 def resolves(page, link):
     path, _, anchor = link.partition("#")
     target = (page.parent / path).resolve() if path else page
-    if target == ROOT / "docs" / "developing.md" and not target.exists():
-        return True
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
