@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install wheel demo test test-vulkan test-builds test-floors test-wheel lint benchmark charts check-upstream patches-edit patches-export
+.PHONY: install wheel demo test test-vulkan test-builds test-properties test-floors test-wheel lint benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -38,6 +38,9 @@ test-wheel:
 
 test-floors: install
 	$(BIN)/python scripts/check_floors.py
+
+test-properties: install
+	FITCHECK_PROPERTIES=long $(BIN)/pytest --numprocesses auto tests/test_properties.py
 
 test-builds: install
 	scripts/test-builds

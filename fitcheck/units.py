@@ -1,5 +1,6 @@
 """Sizes and counts as people type them."""
 
+import math
 import re
 from decimal import Decimal
 
@@ -48,6 +49,25 @@ def parse_count(text: str, flag: str) -> int:
     if abs(count) > MAX_COUNT:
         raise BadInputError(f"{flag}: {text.strip()} is past the limit of {MAX_COUNT}")
     return count
+
+
+def parse_depth(text: str | None) -> int | None:
+    depth = None if text is None else parse_count(text, "--depth")
+    if depth is not None and depth < 0:
+        raise BadInputError(f"--depth: {text} is negative")
+    return depth
+
+
+def parse_tps(text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        tps = float(re.sub(r"(t|toks?|tokens?)/s$|tps$", "", text.strip().lower()))
+    except ValueError:
+        tps = math.nan
+    if not 0.001 <= tps < math.inf:
+        raise BadInputError(f"--min-tps: {text!r} is not a speed; write it in tokens/s, like 15")
+    return tps
 
 
 def to_mib(size_bytes: float) -> float:

@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--cap")
     parser.add_argument("--vram")
     options, words = parser.parse_known_args()
-    rig = Rig.of(Stated(options.vram, cap=options.cap))
+    rig = Rig.of(Stated(vram=options.vram, cap=options.cap))
     with open_timed(rig, CommandLine.parse([*words, *WITH_LENDING])) as request:
         arm, _ = make_arm("lend", request)
         model = weights_file(request, silent)

@@ -1,5 +1,3 @@
-import math
-import re
 from functools import partial
 from typing import Annotated
 
@@ -14,10 +12,8 @@ from fitcheck.cli.options import (
     Json,
     Quant,
     Words,
-    parse_depth,
     print_json,
 )
-from fitcheck.errors import BadInputError
 from fitcheck.features.advise.adviser import advise
 from fitcheck.planning.pasted import read_pasted
 from fitcheck.planning.request import open_request
@@ -25,6 +21,7 @@ from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.advice import print_advice
 from fitcheck.report.console import console
 from fitcheck.turn import parse_turn
+from fitcheck.units import parse_depth, parse_tps
 
 PARSING = LLAMA_FLAGS
 
@@ -70,7 +67,7 @@ def command(
       fitcheck advise qwen3.8-27b-ud-q4_k_m --gpu "RTX 4070 Ti SUPER" -c 64k --min-tps 15
       fitcheck advise model.gguf --llama-bin ~/llama.cpp/build/bin -c 32k --turn 8k,256
     """
-    wanted = parse_depth(depth), _parse_tps(min_tps), None if turn is None else parse_turn(turn)
+    wanted = parse_depth(depth), parse_tps(min_tps), None if turn is None else parse_turn(turn)
     pasted = read_pasted(words or [])
     rig, errors = Rig.of(stated), console(stderr=True)
     with open_request(rig, pasted.line, quant) as request, errors.status("Fitting each option"):
@@ -82,15 +79,3 @@ def command(
         print_advice(advice, console(), partial(pasted.command, rig))
     if not advice.has_answer:
         raise typer.Exit(EXIT_NO)
-
-
-def _parse_tps(text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
-        tps = float(re.sub(r"(t|toks?|tokens?)/s$|tps$", "", text.strip().lower()))
-    except ValueError:
-        tps = math.nan
-    if not 0.001 <= tps < math.inf:
-        raise BadInputError(f"--min-tps: {text!r} is not a speed; write it in tokens/s, like 15")
-    return tps

@@ -57,8 +57,14 @@ def command(
     if unplanned_bytes < 0:
         raise BadInputError(f"--unplanned: {unplanned} is negative")
     rig = Rig.of(stated)
+    if rig.devices and stated.vram is not None:
+        raise BadInputError(
+            "--vram does not apply with --llama-bin: servers would run on the whole card, and "
+            "the target found would not be safe on a smaller one"
+        )
     if unplanned is not None and (rig.devices or not rig.cards):
-        raise BadInputError("--unplanned is for simulated cards; pass --vram too")
+        remedy = "leave --llama-bin out, and pass --vram" if rig.bin_dir else "pass --vram too"
+        raise BadInputError(f"--unplanned is for simulated cards; {remedy}")
 
     cards = tuple(replace(card, unplanned_bytes=unplanned_bytes) for card in rig.cards)
     pasted = read_command(words)

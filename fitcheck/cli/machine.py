@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -41,6 +42,7 @@ NO_PREDICTION = dict.fromkeys(
     ("host_ram", "ram", "pcie", "gpu_bandwidth", "ram_bandwidth"),
     "it describes a machine for predictions, and this command runs on the one that it is on",
 )
+_GPU_IS_UNUSED = "--gpu changes nothing here: --vram sizes the card, and no speed is predicted."
 
 
 def with_machine(refused: Mapping[str, str]) -> Callable[[Command], Command]:
@@ -59,6 +61,8 @@ def with_machine(refused: Mapping[str, str]) -> Callable[[Command], Command]:
             stated = {name: given.pop(name) for name in names}
             for name in (name for name in refused if stated[name] is not None):
                 raise BadInputError(f"--{name.replace('_', '-')} does not apply: {refused[name]}")
+            if "ram" in refused and stated.get("gpu") and stated.get("vram"):
+                logging.getLogger(__name__).warning(_GPU_IS_UNUSED)
             command(stated=Stated(**stated), **given)
 
         parameters = [

@@ -5,8 +5,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fitcheck.errors import BadInputError
-from fitcheck.units import is_size_unit, parse_count
+from fitcheck.units import is_size_unit
 
 EXIT_NO = 1  # it does not fit, a check failed, or the patches conflict
 EXIT_BAD_INPUT = 2
@@ -48,10 +47,3 @@ def join_units(words: list[str]) -> list[str]:
         else:
             joined.append(word)
     return joined
-
-
-def parse_depth(text: str | None) -> int | None:
-    depth = None if text is None else parse_count(text, "--depth")
-    if depth is not None and depth < 0:
-        raise BadInputError(f"--depth: {text} is negative")
-    return depth

@@ -1,12 +1,10 @@
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
 from fitcheck.cli.machine import with_machine
@@ -18,21 +16,20 @@ from fitcheck.cli.options import (
     Json,
     Quant,
     Words,
-    parse_depth,
     print_json,
 )
 from fitcheck.errors import BadInputError, FitcheckError
-from fitcheck.features.plan.forecast import forecast
 from fitcheck.planning.launchers import Launch, chosen, read_launcher, routed
 from fitcheck.planning.launchers.words import launch_in
-from fitcheck.planning.pasted import read_launch
+from fitcheck.planning.pasted import environment_kept, read_launch
 from fitcheck.planning.request import open_request
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.redaction import redacted
 from fitcheck.report.console import console
-from fitcheck.report.exports import EXPORTS, Source
+from fitcheck.report.exports import EXPORTS, Source, exporter
 from fitcheck.report.launched import Launched, LaunchedModels, summary_table
 from fitcheck.report.plan import print_diagnosis, print_notes, print_plan
+from fitcheck.units import parse_depth
 
 PARSING = LLAMA_FLAGS
 
@@ -75,8 +72,8 @@ def command(
       fitcheck plan model.gguf --vram 15500MiB -c 60k --to preset >> models.ini
       fitcheck plan --from config.yaml qwen --vram 15500MiB --to llama-swap
     """
-    if to is not None and (to := to.strip().lower()) not in EXPORTS:
-        raise BadInputError(f"--to: {to!r} is none of {', '.join(EXPORTS)}")
+    if to is not None:
+        exporter(to)
     if to and as_json:
         raise BadInputError("--to and --json each choose the output; pass one of them")
     launches, replacing, notes = _launches(launcher, words or [])
@@ -123,23 +120,11 @@ class _Planner:
         return self._rigs[visible]
 
     def plan(self, launch: Launch, notes: Sequence[str] = ()) -> Source:
-        with _environment_kept():
+        with environment_kept():
             pasted = read_launch(launch, os.environ, self.replacing)
+            pasted = replace(pasted, notes=[*notes, *pasted.notes])
             with open_request(self.rig(), pasted.line, self.quant) as request:
-                plan, model_file = forecast(request, self.depth), request.model_file
-        plan = msgspec.structs.replace(plan, notes=[*notes, *pasted.notes, *plan.notes])
-        return Source(plan, model_file, pasted, request.rig)
-
-
-@contextmanager
-def _environment_kept() -> Iterator[None]:
-    """One model's variables must not reach the next."""
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+                return Source.of(request, pasted, self.depth)
 
 
 def _plan_each(
@@ -175,7 +160,7 @@ def _print(source: Source, to: str | None, is_first: bool) -> None:
     if not to:
         print_plan(source.plan, console(), server)
         return
-    export = EXPORTS[to](source)
+    export = exporter(to)(source)
     if export.heading and is_first:
         print(export.heading)
     print(export.text, flush=True)

@@ -14,9 +14,8 @@ from fitcheck.cli.measuring import (
     read_command,
     resumable,
 )
-from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, parse_depth, print_json
-from fitcheck.errors import BadInputError
-from fitcheck.features.tune.tuner import Turn, tune, verdict
+from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
+from fitcheck.features.tune.tuner import tune, verdict
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report.charts import pictures
 from fitcheck.report.console import console
@@ -24,7 +23,8 @@ from fitcheck.report.tuning import tuning_sections
 from fitcheck.saved import write_whole
 from fitcheck.timing.arms import open_timed
 from fitcheck.timing.campaign import Question, default_path
-from fitcheck.units import parse_count
+from fitcheck.turn import Turn, parse_turn
+from fitcheck.units import parse_depth
 
 PARSING = LLAMA_FLAGS
 
@@ -69,7 +69,7 @@ def command(
       fitcheck tune olmoe-1b-7b-q4_k_m --vram 4GB
     """
     question = Question("tune", passes=passes, tokens=tokens or 0, out=out)
-    typical = _parse_turn(turn, depth)
+    typical = parse_turn(turn, parse_depth(depth))
     rig, pasted = Rig.of(stated), read_command(words)
     with open_timed(rig, pasted.line) as request, resumable() as progress:
         results, tuned = tune(question, typical, request, confirm_bin, progress)
@@ -90,10 +90,3 @@ def command(
         print_command(pasted, rig, tuned)
     if tuned is None:
         raise typer.Exit(EXIT_NO)
-
-
-def _parse_turn(turn: str, depth: str) -> Turn:
-    counts = [parse_count(text, "--turn") for text in turn.split(",")]
-    if len(counts) != 2 or min(counts) < 1:
-        raise BadInputError(f"--turn: {turn!r} is not two counts above zero, such as 2k,256")
-    return Turn(counts[0], counts[1], parse_depth(depth) or 0)

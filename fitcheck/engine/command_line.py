@@ -98,6 +98,13 @@ class CommandLine:
     def has(self, *flags: str) -> bool:
         return any(argument.is_any(flags) for argument in self.arguments)
 
+    def includes(self, words: Sequence[str]) -> bool:
+        """Whether it has each of these flags, with these values."""
+        return all(
+            self.has(each.flag) and self.values(each.flag) == list(each.values)
+            for each in self.parse(words).arguments
+        )
+
     def values(self, flag: str) -> list[str]:
         return [value for a in self.arguments if a.is_any([flag]) for value in a.values]
 
@@ -139,6 +146,10 @@ class CommandLine:
 
     def without(self, *flags: str) -> Self:
         return replace(self, arguments=tuple(a for a in self.arguments if not a.is_any(flags)))
+
+    def plus(self, *words: str) -> Self:
+        """These flags at the end, where they count over any that set the same options."""
+        return replace(self, arguments=self.arguments + self.parse(words).arguments)
 
     def with_(self, *words: str) -> Self:
         """These flags in place of any that set the same options."""

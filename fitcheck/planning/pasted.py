@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -76,6 +77,18 @@ class Pasted:
         """What starts another program of the same build."""
         before, found, after = self.server.rpartition("llama-server")
         return before + name + after if found else name
+
+
+@contextmanager
+def environment_kept() -> Iterator[None]:
+    """Reading a command sets and unsets its variables, which must not reach the next one."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def read_pasted(words: Sequence[str], environment: MutableMapping[str, str] = os.environ) -> Pasted:

@@ -68,7 +68,7 @@ def place(request: Request, *, trace: bool = False) -> Placed:
 @dataclass(frozen=True)
 class Loan:
     lending: Lending
-    placed: Placed  # its line lends; its load has the cache full, when nothing is lent
+    placed: Placed  # its line has --kv-lend on; its load is that of a full cache
 
     @classmethod
     def of(cls, placed: Placed, depths: Iterable[int] = ()) -> Self:

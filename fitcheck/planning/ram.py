@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fitcheck.engine import Inspection
+from fitcheck.planning.inherited import in_force
 from fitcheck.planning.request import Request
 from fitcheck.units import GIB, MIB
 
@@ -21,7 +22,7 @@ class RamUse:
     @classmethod
     def of(cls, request: Request, loaded: Inspection) -> Self:
         integrated = (card for card in loaded.cards if card.name in request.rig.integrated)
-        limit_mib = int(request.line.value("--cache-ram") or _DEFAULT_PROMPT_CACHE_MIB)
+        limit_mib = int(in_force(request.line, "--cache-ram") or _DEFAULT_PROMPT_CACHE_MIB)
         return cls(
             request.rig.ram_bytes,
             loaded.host.total_bytes,

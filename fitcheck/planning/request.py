@@ -48,8 +48,8 @@ class Request:
         rig = (rig or Rig(engine.cards)).named_as_in(line)
         if rig.cards != engine.cards:
             engine.use_cards(rig.cards)
-        if rig.stated.threads is not None:
-            line = line.with_("--threads", rig.stated.threads)
+        if rig.stated.threads not in (None, line.value("-t")):
+            line = line.plus("--threads", str(rig.stated.threads))
         if in_force(line, "-sm") == "tensor":
             raise BadInputError(
                 "-sm tensor: llama.cpp's --fit cannot plan this split mode. Plan with -sm layer, "

@@ -23,7 +23,7 @@ from fitcheck.units import MIB, parse_size_bytes
 _SOFTWARE = re.compile("llvmpipe|SwiftShader")  # Vulkan drivers that compute on the CPU
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stated:
     """What the user says of the machine. Each field is the text of the option of its name."""
 
@@ -50,10 +50,10 @@ class Stated:
 
 @dataclass(frozen=True)
 class Rig:
-    """Plans are made on `cards`, and servers run on `devices`. Either may do for both.
+    """A machine with simulated `cards`, real `devices`, or both.
 
-    With both, the devices are those that the user's own build uses, and the cards stand in for
-    them. A build that finds no GPU has only cards.
+    With one kind, it serves to plan and to run servers. With both, servers run on the devices of
+    the user's own build, and plans are made on cards that simulate those devices.
     """
 
     cards: tuple[Card, ...] = ()  # simulated
@@ -116,7 +116,9 @@ class Rig:
             yield engine
 
     def with_card(self, free_bytes: int) -> Self:
-        return replace(self, cards=(Card(free_bytes),))
+        """One simulated card, under the name that the command has for the first."""
+        name = next((card.name for card in self.cards or self.devices), "")
+        return replace(self, cards=(Card(free_bytes, name=name),))
 
     def named_as_in(self, line: CommandLine) -> Self:
         """The rig as this command sees it, if its build can run the command.
@@ -139,7 +141,7 @@ class Rig:
             raise BadInputError(
                 f"the command names {backend}{number}, so --vram or --gpu needs more cards"
             )
-        cards = (replace(card, name=f"{backend}{n}") for n, card in enumerate(self.cards))
+        cards = (replace(c, name=c.name or f"{backend}{n}") for n, c in enumerate(self.cards))
         return replace(self, cards=tuple(cards))
 
     @property

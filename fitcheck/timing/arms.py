@@ -74,9 +74,8 @@ def open_timed(
             whole_bytes = needed_bytes(request)
             smaller_bytes = int(whole_bytes * _SHARE_THAT_FITS / MIB) * MIB
             is_large = whole_bytes > _SIXTEEN_GB_CARD_BYTES
-            request = request.on(
-                rig.with_card(_SIXTEEN_GB_CARD_BYTES if is_large else smaller_bytes)
-            )
+            card_bytes = _SIXTEEN_GB_CARD_BYTES if is_large else smaller_bytes
+            request = request.on(request.rig.with_card(card_bytes))
         yield request
 
 
@@ -100,7 +99,7 @@ def command_for(request: Request, args: list[str]) -> list[str]:
     """An arm's flags with the model, and with the address, keys and all else that a trial drops."""
     tried = (*trial_line(request.line).arguments, *CommandLine.parse(args).arguments)
     in_trials = {argument.flag for argument in tried}
-    serving = request.line.without(*in_trials, *MODEL_FLAGS, "--model-url", "--mmproj-url").words
+    serving = request.line.without(*in_trials, *MODEL_FLAGS, "--mmproj-url").words
     model = f"{request.name}.gguf" if request.is_builtin else request.settings.model
     words = spelt_for(request, CommandLine.parse([*args, *serving]))
     return [request.rig.program("llama-server"), "-m", model, *words]

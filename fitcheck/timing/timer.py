@@ -81,7 +81,7 @@ class Timer:
         states_dir = None if speculates else self.states_dir  # a saved slot lacks the draft's cache
         args = ["-m", str(self.model), *arm.args, *_SERVER_FLAGS]
         args += ["--slot-save-path", str(states_dir)] if states_dir else []
-        self.request.engine.close()  # the planner's hold on a real card is the server's share
+        self.request.engine.close()  # free the card's memory that the planning process holds
         rig = self.request.rig
         with serve(
             spelt_for(self.request, CommandLine.parse(args)),

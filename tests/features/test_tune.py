@@ -10,7 +10,7 @@ from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.server import OutOfMemoryError, ServerError
 from fitcheck.errors import BadInputError
 from fitcheck.features.tune import sweeps
-from fitcheck.features.tune.tuner import Turn, arms_of, tune, verdict, winner
+from fitcheck.features.tune.tuner import arms_of, tune, verdict, winner
 from fitcheck.features.verify.shapes import cut_model
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.progress import silent
@@ -20,6 +20,7 @@ from fitcheck.timing.arms import open_timed, with_defaults
 from fitcheck.timing.campaign import Question
 from fitcheck.timing.results import Sample, load
 from fitcheck.timing.timer import Timer
+from fitcheck.turn import Turn
 from fitcheck.units import MIB
 from tests.builds import starts_of, stock_build
 from tests.flow import FIXTURES, read_request

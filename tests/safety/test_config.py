@@ -67,7 +67,8 @@ def test_plan_and_trial_count_its_memory_alike(users_file, args):
 def test_its_settings_are_spelt_out_as_llama_cpp_reads_them(users_file, args, monkeypatch):
     users_file.write_text(
         "c = 1024#short\nno-kv-offload = true\nLLAMA_ARG_UBATCH = 128\nswa-full = false\nb = 256\n"
-        "alias = mine\nunknown = 1\n[*]\nctx-size = 512\nctk = q8_0\nnp = 3\n[a-model]\nctv = q4_0\n"
+        "alias = mine\nunknown = 1\n[*]\nctx-size = 512\nctk = q8_0\nnp = 3\n"
+        "[a-model]\nctv = q4_0\n"
     )
     monkeypatch.setenv("LLAMA_ARG_BATCH", "512")
     spelt = with_config(CommandLine.parse([*args, "--parallel", "2"]))

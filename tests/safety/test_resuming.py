@@ -11,7 +11,7 @@ from fitcheck.engine.command_line import CommandLine
 from fitcheck.features.bench.views import bench
 from fitcheck.features.cost import cost
 from fitcheck.features.tune import sweeps
-from fitcheck.features.tune.tuner import Turn, arms_of, tune, verdict
+from fitcheck.features.tune.tuner import arms_of, tune, verdict
 from fitcheck.features.verify.shapes import cut_model
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.progress import silent
@@ -20,6 +20,7 @@ from fitcheck.timing.arms import open_timed
 from fitcheck.timing.campaign import Question
 from fitcheck.timing.results import Sample, load
 from fitcheck.timing.timer import Timer
+from fitcheck.turn import Turn
 from tests.flow import FIXTURES
 
 RIG = Rig.of(Stated(vram="150MiB"))

@@ -100,7 +100,7 @@ def test_nonsense_is_refused_by_the_name_of_its_option(hardware_of, stated):
 
 def test_a_named_card_has_its_usual_free_memory_unless_vram_says_otherwise():
     assert [card.free_bytes for card in Stated(gpu="2x RTX 5080").cards()] == [15500 * MIB] * 2
-    assert [card.free_bytes for card in Stated("9GB", "RTX 5080").cards()] == [9 * GIB]
+    assert [card.free_bytes for card in Stated(vram="9GB", gpu="RTX 5080").cards()] == [9 * GIB]
 
 
 def test_what_is_not_stated_is_marked_as_assumed(hardware_of):

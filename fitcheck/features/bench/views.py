@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from fitcheck.engine import Card, Engine
+from fitcheck.engine import Engine
 from fitcheck.engine.builds import can_lend
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MODEL_FLAGS, WITH_LENDING
@@ -158,7 +158,7 @@ def _arm(name: str, request: Request) -> Arm:
         except ValueError as error:
             raise BadInputError(f"--arm {name}: {error}") from error
         note_secrets(flags)
-        if CommandLine.parse(flags).has(*MODEL_FLAGS, "--model-url"):
+        if CommandLine.parse(flags).has(*MODEL_FLAGS):
             raise BadInputError(f"--arm {name}: it names a model, or a word belongs to no flag")
     else:
         raise BadInputError(f"--arm {name}: choose from {', '.join(ARM_NAMES)}, or NAME='FLAGS'")
@@ -168,7 +168,7 @@ def _arm(name: str, request: Request) -> Arm:
 def _check_memory(request: Request, model: Path, arm: Arm) -> None:
     """Load the arm for real, and plan it again on a simulated card with the same free memory."""
     args = ["-m", str(model), *arm.args]
-    with Engine([Card(round(arm.free_mib * MIB))]) as simulated:
+    with Engine(request.rig.with_card(round(arm.free_mib * MIB)).cards) as simulated:
         simulated_bytes = simulated.inspect(args).cards[0].total_bytes
         line = request.line.with_("-m", str(model), "--fit-order", arm.name)
         flags = simulated.fit(line.for_engine).flags
@@ -184,5 +184,5 @@ def _check_memory(request: Request, model: Path, arm: Arm) -> None:
         allocated_mib=to_mib(card.total_bytes),
         taken_mib=to_mib(run.taken_bytes[card.name]),
         simulated_mib=to_mib(simulated_bytes),
-        same_placement=set(flags) <= set(arm.args),
+        same_placement=CommandLine.parse(arm.args).includes(flags),
     )

@@ -1,6 +1,6 @@
 """Timing one sweep of settings after another, then the winner against the user's own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, get_args
 
 from msgspec import structs
@@ -17,20 +17,12 @@ from fitcheck.timing.campaign import Campaign, Question, label_of, machine_of
 from fitcheck.timing.results import Arm, Results, Setting, Sweep, Tuning
 from fitcheck.timing.summary import Spread, token_ms
 from fitcheck.timing.timer import full_depth, turns
+from fitcheck.turn import Turn
 
 SWEEPS: tuple[Sweep, ...] = get_args(Sweep)
 
 # How the tuned settings did against the user's own, in the fresh run.
 Verdict = Literal["faster", "within noise", "slower", "unchanged", "yours fails", "failed"]
-
-
-@dataclass(frozen=True)
-class Turn:
-    """The piece of a chat whose time is to be least."""
-
-    prompt_tokens: int = 2048
-    reply_tokens: int = 256
-    depth: int = 0  # tokens in the cache when the reply begins; at least the prompt
 
 
 def tune(

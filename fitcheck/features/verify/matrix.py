@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fitcheck.engine import Card, Engine
 from fitcheck.engine.command_line import CommandLine
-from fitcheck.engine.flags import WITH_MTP
+from fitcheck.engine.flags import MODEL_FLAGS, WITH_MTP
 from fitcheck.engine.pool import gather
 from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.features.verify.bench import Bench, Cards
@@ -57,7 +57,7 @@ def matrix_jobs(
     names = [os.fspath(model) for model in models] or matrix_names()
     with Engine([Card(GIB)]) as engine:
         line = CommandLine.parse(flags)
-        if line.has("-m", "-hf", "-mu", "--fit-order"):
+        if line.has(*MODEL_FLAGS, "--fit-order"):
             raise BadInputError("--flags: the matrix sets the model and the order itself")
         engine.resolve(line.for_engine)
         check_counts(line)

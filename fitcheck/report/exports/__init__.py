@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from fitcheck.errors import BadInputError
 from fitcheck.report.exports.bench import llama_bench
 from fitcheck.report.exports.export import Export, Source
 from fitcheck.report.exports.koboldcpp import koboldcpp
@@ -9,7 +10,7 @@ from fitcheck.report.exports.llama_swap import llama_swap
 from fitcheck.report.exports.preset import preset
 from fitcheck.report.exports.shells import cmd, llama_server, powershell
 
-__all__ = ["EXPORTS", "Export", "Source"]
+__all__ = ["EXPORTS", "Export", "Source", "exporter"]
 
 
 EXPORTS: dict[str, Callable[[Source], Export]] = {
@@ -21,3 +22,9 @@ EXPORTS: dict[str, Callable[[Source], Export]] = {
     "cmd": cmd,
     "powershell": powershell,
 }
+
+
+def exporter(to: str) -> Callable[[Source], Export]:
+    if (name := to.strip().lower()) not in EXPORTS:
+        raise BadInputError(f"--to: {name!r} is none of {', '.join(EXPORTS)}")
+    return EXPORTS[name]

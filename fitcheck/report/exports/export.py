@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Self
+
+from msgspec import structs
 
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MODEL_FLAGS, PLACEMENT_FLAGS
-from fitcheck.features.plan.forecast import PredictedPlan
+from fitcheck.features.plan.forecast import PredictedPlan, forecast
 from fitcheck.planning.overrides import overrides_of
 from fitcheck.planning.pasted import Pasted
+from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
 from fitcheck.planning.shell import SH
 
@@ -31,6 +35,12 @@ class Source:
     model: str  # the file, also where -hf named it
     pasted: Pasted
     rig: Rig
+
+    @classmethod
+    def of(cls, request: Request, pasted: Pasted, depth: int | None) -> Self:
+        plan = forecast(request, depth)
+        plan = structs.replace(plan, notes=[*pasted.notes, *plan.notes])
+        return cls(plan, request.model_file, pasted, request.rig)
 
     @cached_property
     def line(self) -> CommandLine:
