@@ -11,13 +11,11 @@ from fitcheck.engine import HOST, Inspection
 from fitcheck.engine.results import Read
 from fitcheck.planning.placed import Placed
 from fitcheck.speed.coefficients import FITTED, Coefficients
-from fitcheck.speed.flagged import MTP_ACCEPTANCE as MTP_ACCEPTANCE
-from fitcheck.speed.flagged import work_of as work_of
+from fitcheck.speed.flagged import work_of
 from fitcheck.speed.hardware import RATES, Factor, Hardware
 from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.speed.work import Batch, Work
 
-SPLIT_S = FITTED.split_s
 _VECTOR_TOKENS = 8  # up to here, a card multiplies a matrix by each token in turn
 RANGE_DEVIATIONS = 1.645  # a range is meant to hold 9 machines in 10
 _MODEL_SPREAD = 0.08  # what no calibration removes
@@ -55,9 +53,9 @@ def predict(loaded: Inspection, hardware: Hardware, depth: int) -> Speed:
 def speed_of(placed: Placed, hardware: Hardware, depth: int) -> Speed:
     """The speed of a placement under its own flags.
 
-    It prices MTP at `MTP_ACCEPTANCE`, the MoE cache's misses, pinned weights (`--load-mode none`)
-    and `-ub`, for a prompt that fills its batches. A draft model and n-gram speculation are left
-    unpriced: their speed is that without speculation.
+    It prices MTP at an assumed acceptance, the MoE cache's misses, pinned weights and `-ub`, for
+    a prompt that fills its batches. A draft model and n-gram speculation are left unpriced: their
+    speed is that without speculation.
     """
     return _speed(work_of(placed), hardware, depth)
 

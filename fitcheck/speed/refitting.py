@@ -52,7 +52,7 @@ def _step(machines: Sequence[TimedMachine], start: Vector) -> Vector:
         return np.concatenate([logs / _GUESS_SPREAD, *weighted])
 
     now, slopes = slopes_at(misses, start)
-    return np.linalg.lstsq(slopes, -now, rcond=None)[0]
+    return np.linalg.lstsq(slopes, -now, rcond=None)[0].astype(np.float64)
 
 
 def _scaled(logs: Vector) -> Coefficients:

@@ -16,8 +16,9 @@ from fitcheck.models.skeletons import requantized
 from fitcheck.planning.placed import place
 from fitcheck.report.advice import print_advice
 from fitcheck.report.console import console
+from fitcheck.speed.flagged import MTP_ACCEPTANCE
 from fitcheck.speed.machine import hardware_for
-from fitcheck.speed.model import MTP_ACCEPTANCE, speed_of
+from fitcheck.speed.model import speed_of
 from fitcheck.turn import Turn
 from fitcheck.units import MIB
 from tests.flow import read_request

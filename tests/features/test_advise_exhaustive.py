@@ -17,7 +17,8 @@ from fitcheck.features.advise.cards import hardware_of
 from fitcheck.features.advise.changes import LEND
 from fitcheck.features.verify.shapes import cut_model
 from fitcheck.planning.placed import Loan, place
-from fitcheck.speed.model import generation_tps, prefill_tps, work_of
+from fitcheck.speed.flagged import work_of
+from fitcheck.speed.model import generation_tps, prefill_tps
 from fitcheck.turn import Turn
 from fitcheck.units import MIB
 from tests.flow import read_request

@@ -41,8 +41,9 @@ from fitcheck.features.advise.vocabulary import without_vocabulary
 from fitcheck.planning.overrides import placement_flags
 from fitcheck.planning.placed import Placed, command_notes, place
 from fitcheck.planning.request import Request
+from fitcheck.speed.flagged import MTP_ACCEPTANCE
 from fitcheck.speed.machine import hardware_for
-from fitcheck.speed.model import MTP_ACCEPTANCE, predict
+from fitcheck.speed.model import predict
 from fitcheck.turn import Turn
 from fitcheck.units import MIB
 

@@ -20,7 +20,7 @@ from fitcheck.features.advise.experts import cache_in_all_room
 from fitcheck.features.advise.results import Cost
 from fitcheck.planning.placed import Placed
 from fitcheck.planning.request import Request
-from fitcheck.speed.model import MTP_ACCEPTANCE
+from fitcheck.speed.flagged import MTP_ACCEPTANCE
 from fitcheck.turn import Turn
 from fitcheck.units import MIB
 

@@ -14,8 +14,9 @@ from fitcheck.errors import BadInputError
 from fitcheck.planning.moves import Weights, size_bytes
 from fitcheck.planning.placement import is_ffn
 from fitcheck.planning.request import Request
+from fitcheck.speed.coefficients import FITTED
 from fitcheck.speed.hardware import Hardware
-from fitcheck.speed.model import SPLIT_S, card_seconds, host_seconds, seconds
+from fitcheck.speed.model import card_seconds, host_seconds, seconds
 from fitcheck.speed.tensor_types import tensor_type
 from fitcheck.speed.work import Work
 from fitcheck.units import MIB
@@ -109,7 +110,7 @@ def _weight_seconds(tensor: Tensor, hardware: Hardware) -> float:
 
 def _priced(matrix: Tensor, hardware: Hardware) -> Priced:
     splits = 2 / 3 if is_ffn(matrix) else 2  # an FFN's matrices share a trip to the CPU and back
-    return Priced(matrix, _weight_seconds(matrix, hardware) + splits * SPLIT_S)
+    return Priced(matrix, _weight_seconds(matrix, hardware) + splits * FITTED.split_s)
 
 
 def _cheapest(by_price: list[Priced], needed_bytes: int) -> list[Priced] | None:
