@@ -22,6 +22,8 @@ QUICK_SUBSET = (
     "test_engine.py",
     "test_hardware.py",
     "test_help.py",
+    "test_launchers.py",
+    "test_remote.py",
     "test_saved_results.py",
     "test_server_failures.py",
 )

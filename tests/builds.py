@@ -32,4 +32,5 @@ printf '%s\\n' "$*" >> "$(dirname "$0")/starts"
 
 
 def starts_of(folder):
-    return (folder / "starts").read_text().splitlines()
+    starts = folder / "starts"
+    return starts.read_text().splitlines() if starts.exists() else []

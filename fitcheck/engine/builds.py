@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec import structs
 
 from fitcheck.engine.cards import is_amd_apu, picked
+from fitcheck.engine.children import output_of
 from fitcheck.engine.programs import environment
 from fitcheck.engine.results import Device
 from fitcheck.engine.wsl import linux_path
@@ -159,15 +160,7 @@ def _run(program: Path, *words: str, cwd: str | None = None) -> subprocess.Compl
     # An older build may refuse the value of a variable before it reads any flag.
     env = {name: v for name, v in environment().items() if not name.startswith("LLAMA_ARG_")}
     try:
-        return subprocess.run(
-            [program, *words],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            env=env,
-            cwd=cwd,
-            timeout=60,
-        )
+        return output_of([program, *words], env=env, cwd=cwd, timeout_s=60)
     except subprocess.TimeoutExpired:
         raise BadInputError(f"{program} {words[0]} gave no answer in a minute") from None
     except OSError as error:

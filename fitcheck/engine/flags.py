@@ -70,6 +70,40 @@ ADDING_FLAGS = (
     "--spec-type",
     "-otd",
 )
+# Text may hold a secret or name a file to write, so of flags that take some, trials get only these.
+TRIAL_TEXT_FLAGS = (
+    *("-hf", "-hff", "--shard", "-md", "-hfd", "--mmproj", "--override-kv"),
+    *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
+    *("--control-vector-layer-range", "--pooling"),
+    *("-ngl", "-ot", "-ts", "-sm", "-dev", "-mmdev", "--rpc", "-fit", "-fitt", *PATCHED_FLAGS),
+    *("-ctk", "-ctv", "-fa", "--load-mode", "--lazy-mode", "--numa", "--moe-cache-cpu-share"),
+    *("--cpu-mask", "--cpu-range", "--cpu-strict", "--poll"),
+    *("--cpu-mask-batch", "--cpu-range-batch"),
+    *("--rope-scaling", "--rope-scale", "--rope-freq-base", "--rope-freq-scale"),
+    *("--yarn-ext-factor", "--yarn-attn-factor", "--yarn-beta-slow", "--yarn-beta-fast"),
+    *("--samplers", "--sampling-seq", "--dry-multiplier"),
+    *("--repeat-penalty", "--presence-penalty", "--frequency-penalty"),
+    *("--spec-type", "-ngld", "-otd", "-devd", "-ctkd", "-ctvd", "--lookup-cache-static"),
+    *("--cpu-mask-draft", "--cpu-range-draft", "--cpu-mask-batch-draft"),
+    *("--draft-p-split", "--draft-p-min", "--spec-draft-sampling"),
+    *("--spec-synth-len", "--spec-synth-rates"),
+)
+# A config file's values for these are added to the command line's.
+CONFIG_ADDING_FLAGS = (*ADDING_FLAGS, *OVERRIDE_FLAGS, "--control-vector-scaled", "--rpc")
+# A build that lacks one of these would load something else than was planned, or let others in.
+NEEDED_FLAGS = (
+    *(*MEMORY_FLAGS, *MODEL_FLAGS, *SPECULATION_FLAGS, *ADDRESS_FLAGS),
+    *("--kv-lend", "--kv-unified-per-slot", "--moe-cache-mib", "--op-offload", "--rpc"),
+    *("-mmdev", "--mmproj-offload", "--image-max-tokens", "--mtmd-batch-max-tokens"),
+    *("-ctkd", "-ctvd", "-otd", "-cmoed", "-ncmoed", "-devd", "--spec-draft-n-ubatch"),
+    *("--lora", "--lora-scaled", "--control-vector-scaled", "--ple", "-dr"),
+    *("--cors-origins", "--models-preset"),
+)
+PATH_FLAGS = (
+    *("-m", "-md", "--mmproj", "--lora", "--control-vector", "--grammar-file", "-jf", "--path"),
+    *("--chat-template-file", "--slot-save-path", "--log-file", "--api-key-file"),
+    *("--ssl-key-file", "--ssl-cert-file"),
+)
 # The parser answers these by printing and exiting.
 PRINTING_FLAGS = ("--help", "--version", "--cache-list", "--list-devices", "--completion-bash")
 

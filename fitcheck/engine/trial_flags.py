@@ -8,42 +8,22 @@ from functools import cache
 from fitcheck.engine import config
 from fitcheck.engine.command_line import Argument, CommandLine
 from fitcheck.engine.flags import (
-    ADDING_FLAGS,
+    CONFIG_ADDING_FLAGS,
     MODEL_FLAGS,
     ON,
     PATCHED_FLAGS,
     PRINTING_FLAGS,
     SERVING_FLAGS,
+    TRIAL_TEXT_FLAGS,
     server_options,
     spellings_of,
 )
 from fitcheck.engine.results import Option
 
-# Text may hold a secret or name a file to write, so a flag that takes some counts only if listed.
-_TEXT_FLAGS = (
-    *("-hf", "-hff", "--shard", "-md", "-hfd", "--mmproj", "--override-kv"),
-    *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
-    *("--control-vector-layer-range", "--pooling"),
-    *("-ngl", "-ot", "-ts", "-sm", "-dev", "-mmdev", "--rpc", "-fit", "-fitt", *PATCHED_FLAGS),
-    *("-ctk", "-ctv", "-fa", "--load-mode", "--lazy-mode", "--numa", "--moe-cache-cpu-share"),
-    *("--cpu-mask", "--cpu-range", "--cpu-strict", "--poll"),
-    *("--cpu-mask-batch", "--cpu-range-batch"),
-    *("--rope-scaling", "--rope-scale", "--rope-freq-base", "--rope-freq-scale"),
-    *("--yarn-ext-factor", "--yarn-attn-factor", "--yarn-beta-slow", "--yarn-beta-fast"),
-    *("--samplers", "--sampling-seq", "--dry-multiplier"),
-    *("--repeat-penalty", "--presence-penalty", "--frequency-penalty"),
-    *("--spec-type", "-ngld", "-otd", "-devd", "-ctkd", "-ctvd", "--lookup-cache-static"),
-    *("--cpu-mask-draft", "--cpu-range-draft", "--cpu-mask-batch-draft"),
-    *("--draft-p-split", "--draft-p-min", "--spec-draft-sampling"),
-    *("--spec-synth-len", "--spec-synth-rates"),
-)
-# The file's values for these are added to the command line's, so they are not repeated there.
-_ADDED_TO = (*ADDING_FLAGS, "-ot", "-cmoe", "-ncmoe", "-ncffn", "--control-vector-scaled", "--rpc")
-
 
 def bears_on_result(option: Option) -> bool:
     if option.n_values and not option.is_integer:
-        return not set(option.flags).isdisjoint(_TEXT_FLAGS)
+        return not set(option.flags).isdisjoint(TRIAL_TEXT_FLAGS)
     return set(option.flags).isdisjoint(SERVING_FLAGS)
 
 
@@ -93,7 +73,7 @@ def config_line() -> CommandLine:
 
 def with_config(line: CommandLine) -> CommandLine:
     """Spell out what the config files set: results record it, and older builds ignore them."""
-    inherited = config_line().without(*_ADDED_TO, *PATCHED_FLAGS)
+    inherited = config_line().without(*CONFIG_ADDING_FLAGS, *PATCHED_FLAGS)
     for argument in inherited.arguments:
         is_overridden = any(name in os.environ for name in argument.option.variables)
         if not (is_overridden or line.has(argument.flag)):

@@ -8,11 +8,9 @@ from itertools import pairwise
 from fitcheck.engine.builds import Help
 from fitcheck.engine.command_line import Argument, CommandLine
 from fitcheck.engine.flags import (
-    ADDRESS_FLAGS,
-    MEMORY_FLAGS,
-    MODEL_FLAGS,
+    NEEDED_FLAGS,
     OFF,
-    SPECULATION_FLAGS,
+    PATH_FLAGS,
     spellings_of,
 )
 from fitcheck.engine.wsl import windows_path
@@ -22,15 +20,6 @@ _ALL_LAYERS = "999"
 _SHORTHANDS = ("-cmoe", "-ncmoe", "-ncffn")
 # A pinned command fits nothing, so these say nothing.
 _FIT_FLAGS = ("-fit", "-fitt", "-fitc", "--fit-order")
-# Without one of these a server would load something else than was planned, or let others in.
-_NEEDED = (
-    *(*MEMORY_FLAGS, *MODEL_FLAGS, *SPECULATION_FLAGS, *ADDRESS_FLAGS),
-    *("--kv-lend", "--kv-unified-per-slot", "--moe-cache-mib", "--op-offload", "--rpc"),
-    *("-mmdev", "--mmproj-offload", "--image-max-tokens", "--mtmd-batch-max-tokens"),
-    *("-ctkd", "-ctvd", "-otd", "-cmoed", "-ncmoed", "-devd", "--spec-draft-n-ubatch"),
-    *("--lora", "--lora-scaled", "--control-vector-scaled", "--ple", "-dr"),
-    *("--cors-origins", "--models-preset"),
-)
 # The help lists the values that these take.
 _CHOICE_FLAGS = ("-ctk", "-ctv", "-ctkd", "-ctvd", "-sm", "--spec-type", "--reasoning-format")
 _OLDER_NAMES = {"--spec-draft-n-max": "--draft-max", "--spec-draft-n-min": "--draft-min"}
@@ -44,11 +33,6 @@ _LOAD_MODES = {
 }
 _BENCH_LOAD_MODES = {"auto": [], "mmap": [], "none": ["-mmp", "0"], "dio": ["-dio", "1"]}
 _BENCH_UNNEEDED = ("-lm", "--repack", "--no-host", "--poll", "--numa")
-_PATH_FLAGS = (
-    *("-m", "-md", "--mmproj", "--lora", "--control-vector", "--grammar-file", "-jf", "--path"),
-    *("--chat-template-file", "--slot-save-path", "--log-file", "--api-key-file"),
-    *("--ssl-key-file", "--ssl-cert-file"),
-)
 
 
 @dataclass
@@ -69,7 +53,7 @@ def for_server(line: CommandLine, build: Help) -> Spelt:
             continue  # the build may lack the later flag that undid it
         if (words := _respelt(argument, build)) is not None:
             spelt.words += words
-        elif argument.is_any(_NEEDED):
+        elif argument.is_any(NEEDED_FLAGS):
             spelt.words += [argument.flag, *argument.values]
             is_choice = argument.is_any(_CHOICE_FLAGS)
             spelt.lacking.append(" ".join([argument.flag, *argument.values * is_choice]))
@@ -103,7 +87,7 @@ def for_bench(words: list[str], build: Help) -> Spelt:
 
 
 def with_windows_paths(words: list[str]) -> list[str]:
-    flags = spellings_of(_PATH_FLAGS)
+    flags = spellings_of(PATH_FLAGS)
     return [
         windows_path(word) if before in flags else word for before, word in pairwise(["", *words])
     ]

@@ -66,23 +66,28 @@ def _advice(plan: PredictedPlan) -> str:
     if diagnosis.corrected:
         empty_tps = diagnosis.corrected.predicted[0].tg
         faster = [way for way in diagnosis.ways_out if way.predicted[0].tg > 1.1 * empty_tps]
+        run = _preferring_lending(plan, "run the last line")
         if not faster:
-            return "run the last line."
+            return f"{run}."
         others = " or ".join(f"{' '.join(way.flags)} (costs {way.costs})" for way in faster)
         least = tokens_per_s(faster[-1].predicted[0].tg)
-        return f"run the last line or, for {least} tokens/s or more, your own flags with {others}."
+        return f"{run}. Or, for {least} tokens/s or more, run your own flags with {others}."
     if diagnosis.problems:
         return "nothing that was tried mends this; `fitcheck advise` tries smaller quants too."
     if not plan.offers:
         return "change nothing; no placement here is predicted faster."
     plain = next((offer for offer in plan.offers if not offer.needs_patches), None)
     unpatched = _without_lending(plan, plain) if plain else "change nothing"
-    if not plan.offers[-1].needs_patches:
-        return f"{unpatched}."
+    return f"{_preferring_lending(plan, unpatched)}."
+
+
+def _preferring_lending(plan: PredictedPlan, unpatched: str) -> str:
+    if not any(offer.needs_patches for offer in plan.offers):
+        return unpatched
     return {
-        True: "run the command with lending.",
-        False: f"patch your build (`fitcheck patch`) and plan again; until then, {unpatched}.",
-        None: f"on a patched build, run the command with lending; on others, {unpatched}.",
+        True: "run the command with lending",
+        False: f"patch your build (`fitcheck patch`) and plan again; until then, {unpatched}",
+        None: f"on a patched build, run the command with lending; on others, {unpatched}",
     }[plan.build_lends]
 
 
