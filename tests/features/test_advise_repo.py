@@ -15,7 +15,7 @@ def test_the_repos_quants_are_ranked_and_advised(cli, engine, tmp_path):
             hub.files[f"tiny-{name}.gguf"] = requantized(engine, [own], quant)
         env = {"HF_ENDPOINT": hub.url, "MODEL_ENDPOINT": hub.url, "HF_TOKEN": ""}
         env |= {name: str(tmp_path / name) for name in ("HF_HOME", "LLAMA_CACHE", "FITCHECK_CACHE")}
-        env["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLAMA_ARG_OFFLINE": "0"}
         flags = ["-c", "1k", "-np", "1", "-ub", "128", "-fitt", "0", "--vram", "130MiB"]
         done = cli("advise", "-hf", REPO, *flags, "--json", env=env)
 

@@ -65,19 +65,30 @@ def _with_first_experts(request: Request) -> Placed | None:
     # A matrix moves with its bias.
     by_name = sorted(experts, key=lambda tensor: (tensor.layer, tensor.name))
     moved = [list(group) for _, group in groupby(by_name, lambda t: t.name.rpartition(".")[0])]
-    kept: list[list[Tensor]] = []
-    room_bytes = card.room_bytes
-    while len(moved) > 1 and size_bytes(moved[0]) <= room_bytes:
-        kept.append(moved.pop(0))
-        room_bytes -= size_bytes(kept[-1])
+    kept = _that_fit(moved, card.room_bytes)
+    best = None
     for tries in range(1, _TRIES + 1):
         names = [tensor.name for group in moved for tensor in group]
         placed = _loaded(request, bare.context, names, loads + tries)
         if placed.loaded.fits:
-            return placed
-        if kept:
+            best, room_bytes = placed, placed.loaded.cards[0].room_bytes
+            if not (more := _that_fit(moved, room_bytes)):  # unless the compute buffer shrank
+                break
+            kept += more
+        elif best:
+            break
+        elif kept:
             moved.append(kept.pop())
-    return None
+    return best
+
+
+def _that_fit(moved: list[list[Tensor]], room_bytes: int) -> list[list[Tensor]]:
+    """Take from the front of `moved` what the room holds, but never the last."""
+    taken = []
+    while len(moved) > 1 and size_bytes(moved[0]) <= room_bytes:
+        taken.append(moved.pop(0))
+        room_bytes -= size_bytes(taken[-1])
+    return taken
 
 
 def _on_cpu(loaded: Inspection) -> list[Tensor]:

@@ -2,8 +2,10 @@
 
 import random
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +33,7 @@ class Reply:
     text: str
     cached_tokens: int
     tokens: list[int]
-    log_probabilities: list[dict[int, float]]  # of the likeliest tokens, at each position
+    log_probabilities: list[dict[int, float]]  # of the likeliest tokens, at each position, if listed
 
 
 def ask(server: Server, turn: Turn, n_tokens: int) -> list[Reply]:
@@ -42,13 +44,18 @@ def ask(server: Server, turn: Turn, n_tokens: int) -> list[Reply]:
             each["content"],
             each["timings"]["cache_n"],
             each["tokens"],
-            [
-                {top["id"]: top["logprob"] for top in position["top_logprobs"]}
-                for position in each.get("completion_probabilities", [])
-            ],
+            list(_by_token(each["tokens"], each.get("completion_probabilities", []))),
         )
         for each in (answer if isinstance(answer, list) else [answer])
     ]
+
+
+def _by_token(tokens: list[int], listed: list[dict[str, Any]]) -> Iterator[dict[int, float]]:
+    """The server lists nothing for a token that ends in the middle of a character."""
+    pending = deque(listed)
+    for token in tokens:
+        tops = pending.popleft()["top_logprobs"] if pending and pending[0]["id"] == token else []
+        yield {top["id"]: top["logprob"] for top in tops}
 
 
 def divergence(logits: Sequence[float], reference: Sequence[float]) -> float:
@@ -62,10 +69,11 @@ def divergences(reply: Reply, reference: Reply) -> Iterator[float]:
     positions = zip(reply.log_probabilities, reference.log_probabilities, strict=False)
     for index, (ours, theirs) in enumerate(positions):
         common = ours.keys() & theirs.keys()
-        if len(common) < _LIKELIEST // 2:
+        if len(common) >= _LIKELIEST // 2:
+            yield divergence([ours[token] for token in common], [theirs[token] for token in common])
+        elif ours and theirs:
             yield np.inf
             return
-        yield divergence([ours[token] for token in common], [theirs[token] for token in common])
         if reply.tokens[index] != reference.tokens[index]:
             return
 

@@ -179,7 +179,7 @@ def test_a_lora_takes_the_margin_although_the_plan_fits(judge, tmp_path):
     tensors = [
         TensorGroup(f"blk.{{i}}.attn_q.weight.{n}", s, "F16", layers) for n, s in halves.items()
     ]
-    metadata = {"general.type": Value("str", "adapter")}
+    metadata = {"general.type": Value("str", "adapter"), "adapter.type": Value("str", "lora")}
     write_skeleton(replace(builtin_spec(DENSE), metadata=metadata, tensors=tensors), tmp_path / "a")
 
     problems, _, loaded = judge(DENSE, f"-c 16k --lora {tmp_path / 'a'}")

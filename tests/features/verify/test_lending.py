@@ -93,3 +93,17 @@ def test_replies_are_compared_until_they_part():
     assert list(divergences(reply([1, 2, 3], 1), reply([1, 2, 3], 1))) == [0, 0, 0]
     first, second = divergences(reply([1, 9, 3], 2), reply([1, 2, 3], 1))
     assert first == second > 0.1
+
+
+def test_a_token_without_probabilities_shifts_no_later_one():
+    def reply(tokens, listed):
+        tops = [
+            {"id": token, "top_logprobs": [{"id": token + n, "logprob": -n} for n in range(20)]}
+            for token in listed
+        ]
+        return Reply("", 0, tokens, list(lending_chats._by_token(tokens, tops)))
+
+    whole = reply([300, 170, 500], [300, 170, 500])
+    assert list(divergences(reply([300, 170, 500], [300, 500]), whole)) == [0, 0]
+    assert list(divergences(reply([300, 171, 900], [300, 900]), whole)) == [0]
+    assert list(divergences(reply([300, 900], [300, 900]), whole)) == [0, float("inf")]
