@@ -1,5 +1,6 @@
 """Files and folders that belong to one running process, and are free again however it ends."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -13,11 +14,14 @@ from typing import BinaryIO
 from fitcheck.errors import BadInputError
 
 _SCRATCH = ".fitcheck-scratch-"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # as on some NFS and Lustre mounts
 
 
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Be the only run that writes `path`, or refuse and name the one that does."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     real = path.resolve()
     is_new_folder = not real.parent.exists()
     real.parent.mkdir(parents=True, exist_ok=True)
@@ -68,18 +72,23 @@ def sweep(parent: Path) -> None:
     """Delete the scratch folders of processes that were killed. One may hold 20 GB."""
     for folder in parent.glob(f"{_SCRATCH}*"):
         with suppress(OSError):  # another user's, or gone already
-            if not folder.is_symlink() and (lock := _lock(folder / "lock")):
+            if not folder.is_symlink() and (lock := _lock(folder / "lock", strictly=True)):
                 with lock:
                     shutil.rmtree(folder)
 
 
-def _lock(path: Path) -> BinaryIO | None:
-    """The open file that holds the lock, or None if another has it."""
+def _lock(path: Path, *, strictly: bool = False) -> BinaryIO | None:
+    """The open file that holds the lock, or None if another has it.
+
+    On a file system without locks the work goes on unguarded, unless `strictly`.
+    """
     while True:
         file = path.open("a+b", buffering=0)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
+            if error.errno in _NO_LOCKS and not strictly:
+                return file
             file.close()
             if isinstance(error, BlockingIOError):
                 return None

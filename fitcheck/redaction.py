@@ -13,14 +13,16 @@ _VALUE = r"""(?:'[^']*'|"[^"]*"|[^\s'"]+)"""
 # In each, the first group stays and the second is the secret.
 _PATTERNS = (
     re.compile(rf"((?<![\w-]){_FLAG}=)({_VALUE})"),
-    re.compile(rf"((?<![\w-])(?:{_NAME})[ \t]*=[ \t]*)({_VALUE})"),
+    # A model's own keys, such as tokenizer.ggml.add_bos_token, hold no secret.
+    re.compile(rf"((?<![\w-])(?<!ggml\.)(?:{_NAME})[ \t]*=[ \t]*)({_VALUE})"),
     re.compile(r"(\bBearer )([^\s'\"]+)"),
     re.compile(r"(://)([^/\s]+)(?=@)"),
     re.compile(r"(://[^\s?#'\"]+[?#])([^\s'\"]*[^\s'\":,;])"),
 )
 # Only in what the user gave: in a message, the next word is prose, as in "--api-key needs a value".
-_AFTER_FLAG = re.compile(rf"((?<![\w-]){_FLAG}['\"]?[\s\\,]+)({_VALUE})")
-# Shorter ones are too much like the words of a message.
+_FLAG_AND_GAP = rf"(?<![\w-]){_FLAG}['\"]?[\s\\,]+"
+_AFTER_FLAG = re.compile(rf"({_FLAG_AND_GAP})({_VALUE})")
+# Shorter ones are too much like the words of a message, and are known only after their flag.
 _SHORTEST_SECRET = 6
 
 _known: set[str] = set()
@@ -37,7 +39,8 @@ def redacted(text: str) -> str:
     _learn(value for name, value in os.environ.items() if re.fullmatch(_NAME, name))
     for secret in sorted(_known, key=len, reverse=True):
         if secret in text:
-            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", HIDDEN, text)
+            before = r"(?<![^\W_])" if len(secret) >= _SHORTEST_SECRET else f"{_FLAG_AND_GAP}['\"]?"
+            text = re.sub(rf"({before}){re.escape(secret)}(?![^\W_])", rf"\1{HIDDEN}", text)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
@@ -46,4 +49,4 @@ def redacted(text: str) -> str:
 def _learn(values: Iterable[str]) -> None:
     for value in (value.strip("'\"") for value in values):
         keys = [value, *value.split(",")]  # --api-key takes a list
-        _known.update(key for key in keys if len(key) >= _SHORTEST_SECRET and key[0] not in "$-")
+        _known.update(key for key in keys if key and key[0] not in "$-")

@@ -72,7 +72,8 @@ def _write_like(original: Path, path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())  # some file systems tell only now that they are full
-    if original.exists():
+    # FAT and SMB mounts give every file one mode, and may refuse chmod.
+    if original.exists() and original.stat().st_mode != path.stat().st_mode:
         shutil.copymode(original, path)
 
 
@@ -106,5 +107,5 @@ def read_saved(path: Path, kind: SavedKind, struct: type[Saved]) -> Saved:
         for migrate in MIGRATIONS[kind][version - 1 :]:
             content = migrate(content)
         return msgspec.convert(content | {"format": current}, struct)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadInputError(f"{path}: not {_CALLED[kind]}: {error}") from error

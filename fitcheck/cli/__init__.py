@@ -5,22 +5,37 @@ import os
 import pkgutil
 import signal
 import sys
+import traceback
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE, join_units
 from fitcheck.errors import FitcheckError
 from fitcheck.redaction import note_secrets, redacted
 
 SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
+_EXIT_BUG = 70  # EX_SOFTWARE; Python's own status is 1, which here means "no"
 _HELPERS = ("machine", "measuring", "options")
 COMMANDS = [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _HELPERS]
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Typer quotes the words that it refuses, and prints its errors itself."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = redacted(message)
+            raise
+
+
 def build_app(names: list[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -38,6 +53,9 @@ def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed, as by 2>&-
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115, PTH123
     note_secrets(sys.argv[1:])
     try:
         try:
@@ -53,6 +71,10 @@ def main() -> None:
         if isinstance(error, OSError) and error.filename:
             _refuse(f"{error.filename}: {error.strerror}")
         _refuse(str(error))
+    except Exception:
+        with suppress(OSError):
+            sys.stderr.write(redacted(traceback.format_exc()))
+        _leave(_EXIT_BUG)
 
 
 def _run(words: list[str]) -> None:

@@ -4,6 +4,8 @@ Linux's own PR_SET_PDEATHSIG will not do: it follows the thread that started a p
 misses the real llama-server behind a user's script.
 """
 
+import errno
+import math
 import os
 import signal
 import subprocess
@@ -19,6 +21,7 @@ import psutil
 # It leads the program's process group, and wakes when its input closes, which our death does.
 _GUARD = 'trap "" HUP INT TERM; read -r line; "$@"; kill -KILL 0'
 _PATIENCE_S = 5
+_LONGEST_OUTPUT_BYTES = 2**24
 
 
 @contextmanager
@@ -38,22 +41,33 @@ def started(command: Sequence[str | Path], **options: Any) -> Iterator["subproce
         except BaseException:
             os.killpg(guard.pid, signal.SIGKILL)
             raise
-        with process:
+        assert guard.stdin
+        with process, guard.stdin:  # if a signal cuts the killing short, the guard takes over
             try:
                 yield process
             finally:
-                _kill(_family(guard.pid))
+                family = _family(guard.pid)
+                with suppress(OSError):  # and any that a script has started since
+                    os.killpg(guard.pid, signal.SIGKILL)
+                _kill(family)
                 process.kill()
 
 
 def output_of(
-    command: Sequence[str | Path], *, timeout_s: float | None = None, **options: Any
+    command: Sequence[str | Path], *, timeout_s: float = math.inf, **options: Any
 ) -> "subprocess.CompletedProcess[str]":
     """`subprocess.run` that captures text, for a program that is `started`."""
-    pipe = subprocess.PIPE
+    pipe, deadline_s = subprocess.PIPE, time.monotonic() + timeout_s
     with started(command, stdout=pipe, stderr=pipe, errors="replace", **options) as process:
-        stdout, stderr = process.communicate(timeout=timeout_s)
-    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+        while True:
+            try:
+                stdout, stderr = process.communicate(timeout=0.1)
+                return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+            except subprocess.TimeoutExpired as so_far:
+                if len(so_far.stdout or b"") + len(so_far.stderr or b"") > _LONGEST_OUTPUT_BYTES:
+                    raise OSError(errno.EFBIG, "it prints without end") from None
+                if time.monotonic() > deadline_s:
+                    raise
 
 
 def _family(group: int) -> set[psutil.Process]:

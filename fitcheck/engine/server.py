@@ -126,22 +126,26 @@ class Server:
         lines = self.log().splitlines()
         for line in lines:
             if _OUT_OF_MEMORY.search(line) and not _HARMLESS.search(line):
-                return OutOfMemoryError(f"llama-server ran out of memory: {line.strip()}")
+                return OutOfMemoryError(f"llama-server ran out of memory: {_logged(line)}")
         with suppress(subprocess.TimeoutExpired):
             if self.process.wait(timeout=0.5) == -signal.SIGKILL:
                 return ServerError("llama-server was killed, as happens when the RAM runs out")
         errors = [line for line in lines if " E " in line or "error" in line] or lines[-1:]
-        return ServerError(f"llama-server {what}: {errors[0].strip() if errors else 'no log'}")
+        return ServerError(f"llama-server {what}: {_logged(errors[0]) if errors else 'no log'}")
 
 
 def _rubbish(detail: str) -> ServerError:
     return ServerError(f"the server's answer is not llama-server's: {detail}")
 
 
-def _excerpt(answer: bytes) -> str:
+def _logged(line: str) -> str:
+    return _excerpt(re.sub(r"\x1b\[[\d;]*m", "", line).encode(), 1000)  # less its colours
+
+
+def _excerpt(answer: bytes, length: int = 300) -> str:
     """Short, and without what a terminal would act on."""
-    text = redacted(answer[:4096].decode(errors="replace"))
-    return "".join(each if each.isprintable() else " " for each in text[:300]).strip() or "no text"
+    text = redacted(answer[:4096].decode(errors="replace"))[:length]
+    return "".join(each if each.isprintable() else " " for each in text).strip() or "no text"
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from fitcheck.errors import BadInputError
 from fitcheck.locks import claimed, scratch
 from fitcheck.models import builtin_spec
 from fitcheck.models.weights import generated
+from fitcheck.planning.limits import MAX_CONTEXT
 from fitcheck.planning.request import Request
 from fitcheck.planning.rig import Rig
 from fitcheck.progress import Progress
@@ -121,6 +122,8 @@ def _first_difference(saved: Results, asked: Results) -> str | None:
             "model": results.model,
             "config.ini": asked.config if results.config is None else results.config,
             "request": identity(results.request, configured),
+            "build": results.machine.build,
+            "version of the patches": results.machine.patches,
             "machine": results.machine,
             "method": structs.replace(results.method, passes=0),
             "tuning": results.tuning,
@@ -173,6 +176,8 @@ def _describe(question: Question, request: Request) -> Results:
     rig = request.rig
     if question.passes < MIN_PASSES:
         raise BadInputError(f"--passes: a spread takes at least {MIN_PASSES}")
+    if question.kind == "context" and (size := max(question.sizes, default=0)) > MAX_CONTEXT:
+        raise BadInputError(f"--at: {size:,} tokens are past the limit of {MAX_CONTEXT:,}")
     # A token takes a second on a small host, and 15 ms on a large card.
     tokens = question.tokens or (8 if rig.is_idle else 32) // (4 if question.quick else 1)
     is_planned = question.kind == "map" or (question.kind == "memory" and rig.is_idle)

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from itertools import chain, takewhile
 
+from fitcheck.engine.flags import server_options
 from fitcheck.engine.trial_flags import trial_arguments
 
 _FACT = re.compile(r"(header|card|arm|size)=.*|quick", re.DOTALL)
@@ -21,9 +22,15 @@ def saved_request(words: Sequence[str]) -> list[str]:
 
 
 def identity(words: Sequence[str], ignored: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Equal for requests that differ only in the order of their flags."""
+    """Equal for requests that differ only in the order of their flags.
+
+    That of one option's repeats counts: the last -c wins, and the first -ot that matches.
+    """
     flags, facts = _parts(words)
-    return sorted({*trial_arguments(flags), *((fact,) for fact in facts)} - set(ignored))
+    left_out = set(ignored)
+    arguments = [argument for argument in trial_arguments(flags) if argument not in left_out]
+    arguments.sort(key=lambda argument: server_options()[argument[0].replace("_", "-")].flags)
+    return [*arguments, *sorted({(fact,) for fact in facts})]
 
 
 def _parts(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from fitcheck.engine.programs import install_dir
 from fitcheck.errors import BadInputError
@@ -18,6 +18,7 @@ STOCK = "layers"  # the arm that others are compared with
 Kind = Literal["cost", "depth", "context", "map", "memory", "tune"]
 Sweep = Literal["placement", "threads", "ubatch", "confirmation"]
 Label = Literal["planned", "measured", "measured, host share"]
+_Ms = Annotated[float, Meta(gt=0)]
 
 
 class Machine(Struct, frozen=True):
@@ -40,8 +41,8 @@ class Sample(Struct, frozen=True):
 
     pass_index: int
     depth: int  # tokens in the cache when generation starts
-    round_ms: float
-    prefill_token_ms: float
+    round_ms: _Ms
+    prefill_token_ms: _Ms
     drafted: int = 0
     accepted: int = 0
 
@@ -71,7 +72,7 @@ class Tuning(Struct, frozen=True):
     second_build: Machine | None  # that the confirmation ran on
 
 
-class Arm(Struct):
+class Arm(Struct, dict=True):
     """One placement. Its sizes are planned; `args` are llama-server's, without the model."""
 
     name: str
@@ -91,6 +92,16 @@ class Arm(Struct):
     failure: str | None = None  # such as running out of memory
     setting: Setting | None = None
     lent_mib: float = 0  # of the CPU's weights, with the cache empty
+
+    def samples_at(self, depth: int) -> list[Sample]:
+        """Indexed once, as a table asks for every depth. A turn replaces the list of samples."""
+        indexed, count, by_depth = vars(self).get("index", (None, 0, {}))
+        if indexed is not self.samples or count != len(self.samples):
+            by_depth = {}
+            for sample in self.samples:
+                by_depth.setdefault(sample.depth, []).append(sample)
+            vars(self)["index"] = self.samples, len(self.samples), by_depth
+        return list(by_depth.get(depth, ()))
 
 
 class Lever(Struct, frozen=True):
@@ -118,6 +129,11 @@ class Results(Struct, kw_only=True):
     levers: list[Lever] = []
     tuning: Tuning | None = None
     config: list[str] | None = None  # what llama.cpp's config.ini set; None if not recorded
+
+    def __post_init__(self) -> None:
+        compared = {name for lever in self.levers for name in (lever.base, lever.moved)}
+        if missing := compared - {arm.name for arm in self.arms}:
+            raise ValueError(f"a lever needs the arm {min(missing)}, which is missing")
 
 
 def save(results: Results, path: Path) -> None:

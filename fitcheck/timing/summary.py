@@ -47,7 +47,7 @@ class Cost(Struct, frozen=True):
 
 
 def token_ms(arm: Arm, depth: int, phase: Phase = "generation") -> Spread | None:
-    return Spread.of(_token_ms(s, phase) for s in arm.samples if s.depth == depth)
+    return Spread.of(_token_ms(s, phase) for s in arm.samples_at(depth))
 
 
 def _token_ms(sample: Sample, phase: Phase = "generation") -> float:

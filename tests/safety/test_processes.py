@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from fitcheck import Card, Engine
-from fitcheck.engine.children import started
+from fitcheck.engine import children
+from fitcheck.engine.children import output_of, started
 from fitcheck.features.verify.shapes import cut_model
 from fitcheck.units import GIB, MIB
 from tests.builds import stock_build
@@ -97,6 +98,29 @@ def test_children_outlive_the_thread_that_started_them():
     assert child.returncode == -signal.SIGKILL
 
 
+def test_a_signal_during_the_killing_leaves_nothing_running(monkeypatch):
+    monkeypatch.setattr(children, "_family", lambda _: sys.exit(129))  # a second hangup
+    with pytest.raises(SystemExit), started(["sleep", "60"]) as child:
+        pass
+    assert child.returncode == -signal.SIGKILL
+
+
+def test_what_a_script_starts_during_the_killing_ends_too(monkeypatch):
+    with started(["sh", "-c", "sleep 999 & echo $!; wait"], stdout=subprocess.PIPE) as script:
+        late = psutil.Process(int(script.stdout.readline()))
+        listed = children._family(os.getpgid(script.pid)) - {late}
+        monkeypatch.setattr(children, "_family", lambda _: listed)
+    wait_for(lambda: not is_alive(late))
+
+
+def test_a_program_that_prints_without_end_does_not_fill_the_ram():
+    with pytest.raises(OSError, match="without end"):
+        output_of(["yes"], timeout_s=10)
+    with pytest.raises(subprocess.TimeoutExpired):
+        output_of(["sleep", "60"], timeout_s=0.1)
+    assert output_of(["sh", "-c", "echo a; sleep 0.3; echo b"]).stdout == "a\nb\n"
+
+
 def test_under_nohup_a_hangup_ends_nothing(tmp_path):
     words = bench_words(tmp_path, '"$server" "$@"')
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "process_group": 0}
@@ -114,6 +138,12 @@ def test_a_closed_pipe_is_no_verdict(words):
     done = subprocess.run([*FITCHECK, *words], stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_closed_streams_change_no_status():
+    assert (
+        subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "-", *FITCHECK, "--version"]).returncode == 0
+    )
 
 
 @pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="there is no /dev/full")

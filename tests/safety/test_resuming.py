@@ -18,6 +18,7 @@ from fitcheck.progress import silent
 from fitcheck.timing import campaign
 from fitcheck.timing.arms import open_timed
 from fitcheck.timing.campaign import Question
+from fitcheck.timing.request_words import identity
 from fitcheck.timing.results import Sample, load
 from fitcheck.timing.timer import Timer
 from fitcheck.turn import Turn
@@ -93,6 +94,21 @@ def test_swapped_values_or_another_config_are_another_run(started, tmp_path, mon
     config.users_file().unlink()
     with pytest.raises(BadInputError, match=r"another config\.ini"):
         run("-ctk q8_0 -ctv f16")
+
+
+def test_the_order_of_one_options_repeats_counts():
+    first, second = ["-ot", "up=CPU"], ["--override-tensor", "ffn=CUDA0"]
+    assert identity([*first, "-t", "1", *second], []) == identity(["-t", "1", *first, *second], [])
+    assert identity([*first, *second], []) != identity([*second, *first], [])
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [("depth", ["mine=-c 17M"]), ("depth", ["mine=-np 257"]), ("context", ["ffn"], [17 * 2**20])],
+)
+def test_arms_and_sizes_have_a_requests_limits(started, tmp_path, asked):
+    with pytest.raises(BadInputError, match="past the limit"):
+        bench(Question(*asked, out=tmp_path / "out.json"), RIG, line(), silent)
 
 
 def test_a_run_of_the_last_release_resumes_and_loses_its_secret(started, tmp_path, monkeypatch):

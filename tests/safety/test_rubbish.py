@@ -84,6 +84,15 @@ def test_rubbish_while_loading_is_not_waited_out(build, answer):
         pass
 
 
+@pytest.mark.parametrize("cause", ["error", "out of memory"])
+def test_rubbish_in_its_log_is_short_and_plain(tmp_path, cause):
+    (tmp_path / "log").write_bytes(b"\x1b[31m%b \x1b[2J" % cause.encode() + b"\0\xff" * 9999)
+    build = stock_build(tmp_path, [Card(100 * MIB)], f"cat '{tmp_path}/log'")
+    with pytest.raises(ServerError, match=f": {cause}") as caught, serve([], bin_dir=build):
+        pass
+    assert str(caught.value).isprintable() and len(str(caught.value)) < 1100
+
+
 def test_the_command_ends_in_one_line(cli, build):
     (build / "answer").write_bytes(OK + b"<html>")
     model = cut_model("tinyllama-1.1b-q4_k_m", 2)

@@ -182,6 +182,31 @@ def test_refusals(run, model, mistake):
     run("bench", model, *SMALL, "--vram", "8GB", *mistake, status=2)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("models", f"https://me:{MARK}27@127.0.0.1/a.gguf?signature={MARK}"),
+        ("patch", "checkout", f"HF_TOKEN=hf_{MARK}28"),
+        (f"bench --api-key key{MARK}29",),
+    ],
+)
+def test_mistakes_that_typer_refuses(run, words):
+    assert "***" in run(*words, status=2)
+
+
+def test_a_bug_tells_no_secret_and_is_no_verdict(run, monkeypatch):
+    monkeypatch.setattr("fitcheck.cli._run", lambda words: int(words[-1]))
+    assert "ValueError" in run("plan", "--api-key", f"key{MARK}30", status=70)
+
+
+def test_a_short_key_is_hidden_after_its_flag_and_a_models_key_is_shown(monkeypatch):
+    monkeypatch.setattr(redaction, "_known", set())
+    override = "tokenizer.ggml.add_bos_token=bool:false"
+    redaction.note_secrets(["--arm", "--api-key 1024", "--override-kv", override])
+    shown = redaction.redacted(f"--api-key 1024: -c 1024 {override}")
+    assert shown == f"--api-key ***: -c 1024 {override}"
+
+
 def test_results_of_the_last_release_are_shown_without_their_secrets(run):
     old = json.loads((FIXTURES / "results_format_1.json").read_text())
     old["request"] = [*FLAGS, *old["request"], f"arm={ARM}"]

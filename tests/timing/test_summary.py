@@ -16,6 +16,20 @@ def arm(name, ms_by_depth, vram_mib=1000, drafted=0):
     return Arm(name, [], 4096, 2000, vram_mib, True, 1, 0, 0, 0, "", list(ms_by_depth), samples)
 
 
+def test_samples_are_gone_through_once_for_all_depths_and_again_after_a_turn():
+    class Counted(list):
+        def __iter__(self):
+            readings.append(self)
+            return super().__iter__()
+
+    readings, timed = [], arm("ffn", {depth: [1] for depth in range(9)})
+    timed.samples = Counted(timed.samples)
+    assert all(token_ms(timed, depth) == Spread(1, 1, 1) for depth in timed.depths)
+    assert len(readings) == 1
+    timed.samples = [*timed.samples, Sample(1, 0, 3, 1)]
+    assert token_ms(timed, 0) == Spread(2, 1, 3)
+
+
 def cost_results(arms, stages):
     return Results(
         kind="cost",
