@@ -49,6 +49,13 @@ class Listing:
 def find_bin_dir(path: Path) -> Path:
     """The folder with llama-server, given that, the program, a build folder or a checkout."""
     path = linux_path(path).expanduser().absolute()
+    if path.is_file() and re.fullmatch(r"llama-server[-_].+", path.name):
+        beside = program_in(path.parent)
+        if not (beside.is_file() and beside.samefile(path)):
+            raise BadInputError(
+                f"--llama-bin: {path.name} must be called llama-server; pass a folder that holds "
+                "a link of that name"
+            )
     for folder in (path.parent if path.is_file() else path, path / "bin", path / "build" / "bin"):
         for each in (folder, folder / "Release"):  # Visual Studio's
             if program_in(each).is_file():

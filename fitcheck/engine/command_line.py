@@ -33,6 +33,9 @@ _CARD_NAME = re.compile(rf"(?<![^=,])({'|'.join(BACKENDS)}|SIM)(\d\d?)(?=,|$)")
 _UNFILLED = re.compile(r"[$%`(]")  # of a variable or a command, such as $(nproc)
 _MAX_PATTERN_DEPTH = 64
 _LONG_SPELLINGS = {"-dio": "--direct-io", "-ndio": "--no-direct-io"}
+# llama.cpp knows these only to refuse them. Each now has a flag for each kind of speculation.
+_DRAFT_BOUNDS = {"--draft-max": "n-max", "--draft-min": "n-min"}
+_SCALED_FLAGS = ("--lora-scaled", "--control-vector-scaled")
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,10 @@ class CommandLine:
         strays: dict[str, str] = {}  # each with how a message may name it
         notes = []
         while pending:
-            word = pending[0]
+            word = pending[0].replace("_", "-") if pending[0].startswith("--") else pending[0]
             if word in RETIRED_SWITCHES:
-                retired.append(pending.popleft())
+                pending.popleft()
+                retired.append(word)
                 continue
             if word in RETIRED_OPTIONS and len(pending) > 1 and not _is_flag(pending[1]):
                 notes.append(_retirement(f"{pending.popleft()} {pending.popleft()}", []))
@@ -82,6 +86,10 @@ class CommandLine:
             mode = _load_mode(retired)
             notes.append(_retirement(" ".join(retired), mode))
             arguments += [_take_argument(server_options(), deque(mode))] if mode else []
+        for index, argument in enumerate(arguments):
+            if flag := _draft_bound(argument, arguments):
+                arguments[index] = replace(argument, option=server_options()[flag], flag=flag)
+                notes.append(_retirement(argument.flag, [flag]))
         _check_one_model(arguments, strays)
         return cls(tuple(arguments), tuple(dict.fromkeys(notes)))
 
@@ -174,6 +182,15 @@ def _load_mode(switches: list[str]) -> list[str]:
     return ["--load-mode", modes[-1]] if modes else []
 
 
+def _draft_bound(argument: Argument, arguments: list[Argument]) -> str | None:
+    """Today's flag for --draft-max or --draft-min."""
+    for old, bound in _DRAFT_BOUNDS.items():
+        if argument.is_any([old]):
+            is_ngram = CommandLine(tuple(arguments)).speculation_types == {"ngram-mod"}
+            return f"--spec-{'ngram-mod' if is_ngram else 'draft'}-{bound}"
+    return None
+
+
 def _is_flag(word: str) -> bool:
     return bool(re.match(r"-\D", word))
 
@@ -230,6 +247,8 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
         )
     if "-fitt" in option.flags and pending and is_size_unit(pending[0]):
         values[0] += pending.popleft()
+    if flag in _SCALED_FLAGS and pending and re.fullmatch(r"-?[\d.]+", pending[0]):
+        values[0] += f":{pending.popleft()}"  # older builds take the scale as a second word
     if "-ot" in option.flags:
         _check_overrides(values[0])
     return Argument(option, flag, tuple(_spell_out(option, flag, value) for value in values))

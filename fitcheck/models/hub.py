@@ -158,10 +158,13 @@ def flags_for(address: str) -> list[str] | None:
     if not (is_on_hub(address) or urlsplit(address).hostname in _PUBLIC_HOSTS):
         return ["-mu", address]
     url = urlsplit(address)
-    page = re.sub(r"/tree/main(/.*)?$", "", unquote(url.path)).strip("/")
+    page, _, folder = f"{unquote(url.path).strip('/')}/".partition("/tree/main/")
+    page, quant = page.rstrip("/"), PurePosixPath(folder).name  # a split quant has its own folder
     if is_repo(page) and not page.lower().endswith(".gguf"):
         shown = parse_qs(url.query).get("show_file_info")
-        return ["-hf", page, *(["-hff", shown[0]] if shown else [])]
+        if shown:
+            return ["-hf", page, "-hff", shown[0]]
+        return ["-hf", f"{page}:{quant}" if quant else page]
     path = re.sub(r"^((?:/[^/]+){2})/blob/", r"\1/resolve/", url.path)
     # With a query, llama.cpp would not see that the file is a shard.
     return ["-mu", url._replace(path=path).geturl().removesuffix("?download=true")]

@@ -11,6 +11,7 @@ from fitcheck.planning.inherited import in_force
 MAX_CONTEXT = 2**24  # of all slots together; the longest trained one, Llama 4 Scout's, is 10M
 MAX_SLOTS = 256  # llama.cpp's own limit
 MAX_UBATCH = 2**17
+MAX_OVERRIDES = 4095  # llama.cpp makes one for each layer that is named, and aborts past this
 
 _LIMITS = {
     "-c": (MAX_CONTEXT, "tokens of context"),
@@ -18,6 +19,7 @@ _LIMITS = {
     "--kv-unified-per-slot": (MAX_CONTEXT, "tokens of context"),
     "-np": (MAX_SLOTS, "slots"),
     "-b": (MAX_CONTEXT, "tokens in a batch"),
+    **dict.fromkeys(("-ncmoe", "-ncffn", "-ncmoed"), (MAX_OVERRIDES, "layers")),
 }
 _AUTOMATIC_SLOTS = 4  # which share one context
 

@@ -131,6 +131,15 @@ class Rig:
                 f"the llama-server in {self.bin_dir} has no {' and no '.join(lacking)}, which "
                 "the plan would count on; drop that from the command, or update llama.cpp"
             )
+        margins = line.value("-fitt") or ""
+        # The card of a rig that nobody stated is only there to read the model with.
+        n_cards = len(self.devices or self.stated.cards())
+        has_one_card = n_cards == 1 and not line.has("-dev")
+        if has_one_card and re.fullmatch(r"\d\d,\d{3}", margins):
+            raise BadInputError(
+                f"-fitt: llama.cpp reads {margins} as two cards' margins, and there is one card; "
+                f"write {margins.replace(',', '')} or {margins[:2]}"
+            )
         chosen = (line.value("-dev") or "").split(",")
         if wanted := tuple(device for device in self.listing.unused if device.name in chosen):
             return self._using(self.listing.used + wanted)

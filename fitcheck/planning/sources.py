@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,9 +20,11 @@ from fitcheck.models.files import find_model, is_url, public_url, shard_names, s
 from fitcheck.models.partial import unfinished_download
 from fitcheck.models.remote import Fetcher
 from fitcheck.planning.inherited import in_force
+from fitcheck.planning.overrides import overrides_of, with_overrides
 
 MAX_QUANTS = 64
 _PARALLEL_FETCHES = 4
+_MANY_LAYERS = 64
 
 _FILE_FLAGS = ("-m", "--mmproj", "-md")
 _REMOTE_FLAGS = ("-hf", "-mu", "-mmu", "-hfd")
@@ -43,6 +45,7 @@ class Located:
 
     def words(self, line: CommandLine) -> list[str]:
         """For a test load."""
+        line = _with_few_patterns(line)
         if not self.files:
             return line.for_engine
         own = line.without(*self.files, *_REMOTE_FLAGS, "-hff", "-hft").for_engine
@@ -228,6 +231,14 @@ class Sources:
                 switch and f"it is not in the cache, and {switch} forbids fetching"
             )
         return self._fetcher
+
+
+def _with_few_patterns(line: CommandLine) -> CommandLine:
+    """For -ncmoe 999, llama.cpp would compile 999 patterns for each tensor of each load."""
+    counts = map(int, (*line.values("-ncmoe"), *line.values("-ncffn")))
+    if max(counts, default=0) <= _MANY_LAYERS:
+        return line
+    return with_overrides(line, (replace(each, shorthand=()) for each in overrides_of(line)))
 
 
 def _with_addresses(line: CommandLine) -> CommandLine:

@@ -22,7 +22,11 @@ _SHORTHANDS = ("-cmoe", "-ncmoe", "-ncffn")
 _FIT_FLAGS = ("-fit", "-fitt", "-fitc", "--fit-order")
 # The help lists the values that these take.
 _CHOICE_FLAGS = ("-ctk", "-ctv", "-ctkd", "-ctvd", "-sm", "--spec-type", "--reasoning-format")
-_OLDER_NAMES = {"--spec-draft-n-max": "--draft-max", "--spec-draft-n-min": "--draft-min"}
+_OLDER_NAMES = {
+    f"--spec-{kind}-n-{bound}": f"--draft-{bound}"
+    for kind in ("draft", "ngram-mod")
+    for bound in ("max", "min")
+}
 _LOAD_MODES = {
     "auto": [],
     "mmap": [],
@@ -137,7 +141,7 @@ def _respelt(argument: Argument, build: Help) -> list[str] | None:
     if argument.is_any(["-np"]) and value == "-1" and "auto" not in entry:
         return []
     if argument.is_any(["--lora-scaled", "--control-vector-scaled"]) and "FNAME SCALE" in entry:
-        return None
+        return [word for each in value.split(",") for word in (flag, *each.rsplit(":", 1))]
     choices = set(re.findall(r"[\w-]+", entry))
     if argument.is_any(_CHOICE_FLAGS) and not set(value.split(",")) <= choices:
         return None

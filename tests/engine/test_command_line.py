@@ -24,6 +24,10 @@ def parse():
         ("-fitt 2,048MiB,1,024", "-fitt 2048,1024"),
         ("-fitt 512,256", "-fitt 512,256"),
         ("-fitt 1MiB,536", "-fitt 1/536"),
+        ("--no_mmap", "--load-mode none"),
+        ("--draft 8 --draft-min 2", "--spec-draft-n-max 8 --spec-draft-n-min 2"),
+        ("--draft-max 9 --spec-type ngram-mod", "--spec-ngram-mod-n-max 9 --spec-type ngram-mod"),
+        ("--lora-scaled a.gguf 0.5 b.gguf", "--lora-scaled a.gguf:0.5 -m b.gguf"),
         ("-n 32k --alias --mlock", "-n 32768 --alias --mlock"),
     ],
 )

@@ -379,6 +379,7 @@ def test_a_repo_in_a_variable_is_named_in_the_command(hub, read, monkeypatch):
     [
         ("{hub}/a/b-GGUF", "-hf a/b-GGUF"),
         ("{hub}/a/b-GGUF/tree/main", "-hf a/b-GGUF"),
+        ("{hub}/a/b-GGUF/tree/main/UD-Q6_K_XL", "-hf a/b-GGUF:UD-Q6_K_XL"),
         ("hf.co/a/b-GGUF:Q8_0", "-hf a/b-GGUF:Q8_0"),
         ("{hub}/a/b?show_file_info=Q8%2Fb.gguf", "-hf a/b -hff Q8/b.gguf"),
         ("{hub}/a/b/blob/main/b.gguf", "-mu {hub}/a/b/resolve/main/b.gguf"),

@@ -36,6 +36,7 @@ B5649 = f"""{EVERY_BUILD}
 -ngl,  --gpu-layers, --n-gpu-layers N   layers
 -ngld, --gpu-layers-draft, --n-gpu-layers-draft N
 --draft-max, --draft, --draft-n N       (default: 16)
+--lora-scaled FNAME SCALE               an adapter
 """
 B9222 = f"""{EVERY_BUILD}
 -c,    --ctx-size N                     (default: 0)
@@ -110,6 +111,7 @@ def notes_of(placed):
         (B5649, "-c 9 -ngl all -fa on -fit off -fitt 9 -np -1 -cram 0", "-c 9 -ngl 999 -fa"),
         (B5649, "-c 9 -ngl 3 -fa on -fa off", "-c 9 -ngl 3"),
         (B5649, "", "-c 0 -fa -ngl 999"),
+        (B5649, "--lora-scaled a:1,b:2", "--lora-scaled a 1 --lora-scaled b 2 -c 0 -fa -ngl 999"),
         (
             B5649,
             "-md d --spec-type draft-simple --spec-draft-n-max 4",
@@ -206,6 +208,13 @@ def test_a_windows_build_gets_windows_paths(rig_of, tmp_path, monkeypatch):
         label_of(rig)
 
 
+def test_a_server_under_another_name_is_not_taken_for_its_neighbour(rig_of, tmp_path):
+    rig_of(vram="8GB")
+    script(tmp_path / "llama-server-cuda", "")
+    with pytest.raises(BadInputError, match="must be called llama-server"):
+        Rig.of(Stated(llama_bin=str(tmp_path / "llama-server-cuda"), vram="8GB"))
+
+
 def test_a_windows_build_outside_wsl_is_refused(tmp_path):
     (tmp_path / "llama-server.exe").write_bytes(b"MZ")
     with pytest.raises(BadInputError, match="runs only from WSL"):
@@ -293,6 +302,11 @@ def test_a_cache_type_without_a_kernel_gets_a_warning(rig_of, placed_on, backend
 def test_a_real_card_is_priced_as_the_size_that_it_has(rig_of, placed_on):
     rig = rig_of(B9222, "CUDA0: NVIDIA GeForce RTX 3060 (8050 MiB, 7000 MiB free)")
     assert hardware_for(placed_on(rig, "-c 1k").request).gpus[0].bandwidth_gb_s == 240
+
+
+@pytest.mark.parametrize("typed", ["RTX 3090 x2", "RTX 3090 (x2)"])
+def test_a_count_after_a_cards_name(typed):
+    assert [gpu.name for gpu in Stated(gpu=typed).gpus()] == ["RTX 3090"] * 2
 
 
 def test_a_name_of_two_sizes_says_which_it_took():

@@ -207,6 +207,12 @@ def test_a_compose_file_reads_like_what_compose_makes_of_it(folder):
          'call "%~dp0llama-server" -m "%~dp0models\\tiny.gguf" !A!'),
         ("a.ps1", "Start-Process -FilePath .\\llama-server.exe -NoNewWindow "
          "-ArgumentList '-m models\\tiny.gguf', '-c 512'"),
+        ("a.ps1", "$p = Start-Process llama-server.exe '-m models\\tiny.gguf -c 512' -PassThru"),
+        ("a.yaml", "models:\n a:\n  cmd: sh -c 'exec ik_llama-server -m models/tiny.gguf -c 512'"),
+        ("a.sh", "docker run --rm --label app=llama.cpp -v ./models:/m -it llama.cpp:server "
+         "-m /m/tiny.gguf -c 512"),
+        ("a.yaml", "services:\n get: {image: curl, command: -o /m/tiny.gguf URL}\n"
+         " a: {image: mine, volumes: ['./models:/m'], command: -m /m/tiny.gguf -c 512}"),
         ("a.ps1", '.\\llama-server.exe --% -m "models\\tiny.gguf" -c 512'),
         ("a.ini", "[tiny]\nc = 512\nm = models/tiny.gguf\nmmap = false"),
     ],
@@ -214,6 +220,11 @@ def test_a_compose_file_reads_like_what_compose_makes_of_it(folder):
 def test_other_ways_to_start_it(read, folder, name, text):
     line = read(name, text).line
     assert (Path(line.value("-m")), line.value("-c")) == (folder / "models/tiny.gguf", "512")
+
+
+def test_koboldcpps_flags_under_their_other_names(read):
+    line = read("a.sh", "koboldcpp -m a.gguf -b 256 -nkvo --moecpu -nofa").line
+    assert line.includes(["-ub", "256", "-nkvo", "-ncmoe", "999", "-fa", "off"])
 
 
 def test_a_router_finds_its_sections_models(read, folder):
@@ -228,6 +239,8 @@ def test_a_router_finds_its_sections_models(read, folder):
     [
         ("llama-server -m a \\\n # -c 1 \\\n -c 512", "never passes the flags below"),
         ("C=1\nif [ -n x ]; then C=512; fi\nllama-server -m a -c $C", "C took the last value"),
+        ("source settings.sh\nllama-server -m a -c ${C:-512}", "variables are not read"),
+        ("docker run --env-file a.env llama.cpp -m a -c 512", "--env-file is not read"),
         ("export GGML_CUDA_NO_PINNED=1\nllama-server -m a -c 512", "Keep your GGML_CUDA_NO_PINNED"),
     ],
 )
@@ -270,6 +283,7 @@ REFUSED = {
     "a switch": ("a.ini", "[a]\nm = a\njinja = no", "only true or false"),
     "json": ("a.kcpps", '{"password": "MARK",\n}', "line 2 is not JSON"),
     "a quote": ("a.sh", "\nllama-server --api-key 'MARK", "line 2 has no closing"),
+    "shells in shells": ("a.sh", "eval " * 5000 + "llama-server -m MARK", "nothing in it starts"),
     "no server": ("a.sh", "echo llama-server -m MARK", "nothing in it starts"),
     "a model": ("a.gguf", "GGUF", "this is a model"),
 }  # fmt: skip

@@ -33,6 +33,16 @@ from fitcheck.planning.rig import Rig
         ["llama serve -c 8192 -m 'a b.gguf'"],
         ["llama", "server", "-c", "8192", "-m", "a b.gguf"],
         ["me@box:~/llama.cpp$ llama-server-cuda -c 8192 -m 'a b.gguf'"],
+        ["(base) me@box:~$ llama-server -c 8192 -m 'a b.gguf'"],
+        ["[me@box llama.cpp]$ llama-server -c 8192 -m 'a b.gguf'"],
+        ["me@mac ~ % llama-server -c 8192 -m 'a b.gguf'"],
+        ["```sh\nllama-server -c 8192 \\\n -m a\\ b.gguf\n```"],
+        ["llama-server -c 8192 `# long` -m 'a b.gguf' > >(tee log) 2>&1"],
+        ["bash -lc 'export LLAMA_ARG_CTX_SIZE=8192; llama-server -m \"a b.gguf\"'"],
+        ['cmd /k "llama-server.exe -c 8192 -m \\"a b.gguf\\""'],
+        ["C=\"llama-server -c 8192 -m 'a b.gguf'\"; eval $C"],
+        ["A=; M='a b.gguf'; llama-server -c 8192 ${A:+-md $A} ${M:+-m} \"$M\""],
+        ["export LLAMA_ARG_FIT=off; unset LLAMA_ARG_FIT; llama-server -c 8192 -m 'a b.gguf'"],
         ['llama-server.exe -c 8192^\n-m "a b.gguf"^'],
         ['llama-server.exe -c 8192^ -m "a b.gguf"'],
         ["llama-server.exe", "^", "-c", "8192^", "-m", "a b.gguf"],
@@ -109,6 +119,9 @@ def test_flags_that_llama_cpp_has_dropped(engine, old, new):
         ("llama-server -m $MODEL", "-m takes the variable MODEL, which has no value"),
         ("llama-server -m a $EXTRA", "the variable EXTRA"),
         ("llama-server -m a -c $((8 * 1024))", "a value that the shell works out"),
+        ("$c = 512 + 512; llama-server -c $c", "a value that the shell works out"),
+        ("$c = 512; $c += 512; llama-server -c $c", "a value that the shell works out"),
+        ("toolbox run -c box llama-server -m a", "paste it from llama-server on"),
         ("llama-server --port -c 4096", "--port needs a value before -c"),
         ("llama-server -m a \N{EN DASH}ctx-size 1", "typographic dash"),
         ("llama-server --models-dir models", "names no one model"),
@@ -198,6 +211,18 @@ def test_a_windows_command_comes_back_for_windows(tmp_path, monkeypatch, typed, 
     if printed:
         expected = expected.replace(r"models\a.gguf", printed)
     assert pasted.command(Rig(), args).replace("'1.0'", "1.0") == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        (r"llama-server -m a --chat-template-file templates\a.jinja", r"templates\a.jinja"),
+        (r"llama-server.exe -m a -ot blk\.1\.=CPU", r"blk\.1\.=CPU"),
+        (r'.\llama-server.exe -m a --chat-template-kwargs "{\"a\":1}"', '{"a":1}'),
+    ],
+)
+def test_a_windows_command_keeps_its_backslashes(typed, value):
+    assert read_pasted([typed], {}).line.words[-1] == value
 
 
 def test_backslashes_that_the_shell_took_are_named():

@@ -102,7 +102,11 @@ def _launch(service: _Service, scope: Scope, environment: Mapping[str, str]) -> 
         given = {n: v if equals else None for n, equals, v in (e.partition("=") for e in given)}
     variables |= {n: expanded(f"${{{n}:-}}" if v is None else v) for n, v in given.items()}
 
-    is_ours = re.search(r"llama-server|\.gguf|LLAMA_ARG_", " ".join([*words, *variables]))
+    # A service that only downloads a model names one too.
+    text = " ".join([*words, *variables])
+    is_ours = re.search(r"llama-server|LLAMA_ARG_", text) or (
+        ".gguf" in text and re.search(r"(?<!\S)(-m|--model|-mu|--model-url|-hf|--hf-repo)\b", text)
+    )
     if not (is_ours or IMAGE.search(service.image or "")):
         return None
     volumes = [

@@ -37,7 +37,15 @@ _SHORT_FLAGS = {
     **{"m": "model", "c": "contextsize", "ctx-size": "contextsize", "t": "threads"},
     **{"ngl": "gpulayers", "gpu-layers": "gpulayers", "n-gpu-layers": "gpulayers"},
     **{"ot": "overridetensors", "override-tensor": "overridetensors", "ts": "tensor_split"},
+    **{"tensorsplit": "tensor_split", "tensor-split": "tensor_split", "usehipblas": "usecuda"},
+    **{"b": "batchsize", "batch-size": "batchsize", "ncmoe": "moecpu", "n-cpu-moe": "moecpu"},
+    **{"mg": "maingpu", "main-gpu": "maingpu", "sm": "splitmode", "split-mode": "splitmode"},
+    **{"md": "draftmodel", "model-draft": "draftmodel", "dev": "device", "fit": "autofit"},
+    **{"nkvo": "lowvram", "no-kv-offload": "lowvram", "no-mmproj-offload": "mmprojcpu"},
+    **{"nofa": "noflashattention", "no-flash-attn": "noflashattention"},
+    **{"fa": "flashattention", "flash-attn": "flashattention", "override-kv": "overridekv"},
 }
+_WITHOUT_A_VALUE = {"moecpu": "999", "gpulayers": "1"}
 
 
 class _Settings(Struct):
@@ -87,7 +95,10 @@ def from_flags(words: list[str]) -> Launch:
     positional = given.pop("model_param")
     if "config" in given or any(word.endswith(".kcpps") for word in positional):
         return Launch(problem="koboldcpp takes its settings from a .kcpps file; pass --from that")
-    settings = {k: v if k in _LISTS else v[0] if v else True for k, v in given.items()}
+    settings = {
+        key: values if key in _LISTS else values[0] if values else _WITHOUT_A_VALUE.get(key, True)
+        for key, values in given.items()
+    }
     launch = _launch({**dict(zip(("model", "port"), positional, strict=False)), **settings})
     read = (*_Settings.__struct_fields__, *_RENAMED, *_SWITCHES)
     if rest := [f"--{as_typed(key).split(' ')[0]}" for key in settings if key not in read]:

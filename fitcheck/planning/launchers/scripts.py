@@ -10,13 +10,13 @@ from fitcheck.engine.flags import PRINTING_FLAGS, server_options, spellings_of
 from fitcheck.errors import BadInputError
 from fitcheck.planning.launchers import koboldcpp
 from fitcheck.planning.launchers.launch import Launch, check_count, from_windows
-from fitcheck.planning.shell import SH, Shell
+from fitcheck.planning.shell import CMD, SH, Shell
 from fitcheck.planning.shell.variables import NAME, Scope, filled, variables_in
 
 ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)
 IMAGE = re.compile(r"(?i)llama[._-]?(cpp|server)")
 
-_SERVER = re.compile(r"(?i)llama-server([-_][\w-]*)?|.*llama-server[\w-]*\.exe")
+_SERVER = re.compile(r"(?i)(ik[-_])?llama-server([-_][\w-]*)?|.*llama-server[\w-]*\.exe")
 _OTHER_TOOL = re.compile(r"llama-(cli|bench|completion)(\.exe)?")
 _KOBOLDCPP = re.compile(r"(?i)koboldcpp[\w-]*(\.py|\.exe|\.sh)?")
 _OF_THE_SHELL = ("$", "env", "exec", "command", "call", "cmd")
@@ -27,7 +27,13 @@ _WRAPPERS = (
 _MAX_WRAPPING_WORDS = 64
 _CHANGES_FOLDER = ("cd", "pushd", "chdir", "set-location", "push-location")
 _NAMES_A_MODEL = ("-m", "--model", "-hf", "--hf-repo", "--models-preset")
-_TAKES_A_VALUE = ("-v", "--volume", "--mount", "-e", "--env", "--name", "--entrypoint", "--network")
+_READS_A_SCRIPT = re.compile(r"(?i)(source|\.) .*|call .*\.(bat|cmd)")
+# Of `docker run`, whose other options each take a value.
+_DOCKER_SWITCH = re.compile(
+    r"-[ditPq]+|--(rm|init|privileged|detach|interactive|tty|quiet|read-only|replace|publish-all"
+    r"|no-healthcheck|oom-kill-disable|sig-proxy)"
+)
+_MAX_SHELLS = 4  # inside one another
 
 
 def launches_in(
@@ -35,6 +41,7 @@ def launches_in(
 ) -> list[Launch]:
     folder = str(scope.folder) if scope.folder else None
     launches: list[Launch] = []
+    unread: list[str] = []
     for words, was_broken in mended(shell.commands(text, scope)):
         if words[0].lower() in _CHANGES_FOLDER:
             typed = " ".join(word for word in words[1:] if not re.match(r"-|/[dD]$", word))
@@ -44,7 +51,7 @@ def launches_in(
         elif launch := launch_of(words, is_pasted=scope.folder is None):
             if scope.folder and set(launch.words) & spellings_of(PRINTING_FLAGS):
                 continue
-            notes = [*launch.notes, *_doubts(scope, was_broken)]
+            notes = [*launch.notes, *_doubts(scope, was_broken), *unread]
             # A variable that the script reads is its own, unless llama.cpp reads it too.
             meant = {
                 name: scope.counted(value)
@@ -56,6 +63,8 @@ def launches_in(
                 replace(launch, shell=shell, folder=folder, variables=variables, notes=notes)
             )
             check_count(len(launches))
+        elif _READS_A_SCRIPT.fullmatch(" ".join(words[:2])) and "activate" not in words[1]:
+            unread = ["This script runs another first, whose variables are not read."]
     return launches
 
 
@@ -88,7 +97,7 @@ def _doubts(scope: Scope, was_broken: bool) -> Iterator[str]:
         yield f"The script's conditions are not followed: {', '.join(names)} took the last value."
 
 
-def launch_of(words: list[str], is_pasted: bool = False) -> Launch | None:
+def launch_of(words: list[str], is_pasted: bool = False, depth: int = 0) -> Launch | None:
     """None for any other command. A pasted one of llama.cpp's other tools is refused."""
     n_front = len(list(takewhile(lambda w: w in _OF_THE_SHELL or ASSIGNMENT.match(w), words)))
     first = _name(words[n_front]).lower().removesuffix(".exe") if words[n_front:] else ""
@@ -99,7 +108,9 @@ def launch_of(words: list[str], is_pasted: bool = False) -> Launch | None:
     )
     for index in range(len(words))[n_front:][: _MAX_WRAPPING_WORDS if is_wrapped else 1]:
         word, rest = words[index], words[index + 1 :]
-        if _name(word).removesuffix(".exe") in ("docker", "podman"):
+        if inner := _inner_script(word, rest):
+            launch = _first_launch(*inner, Scope(), depth + 1)
+        elif _name(word).removesuffix(".exe") in ("docker", "podman"):
             launch = _in_container(rest, is_pasted)
         elif _KOBOLDCPP.fullmatch(_name(word)):
             launch = koboldcpp.from_flags(rest)
@@ -117,6 +128,28 @@ def launch_of(words: list[str], is_pasted: bool = False) -> Launch | None:
             continue
         return launch and _behind(words[:index], launch)
     return None
+
+
+def _inner_script(word: str, rest: list[str]) -> tuple[Shell, str] | None:
+    """What `sh -c`, `eval` or `cmd /c` runs."""
+    if _name(word) in ("sh", "bash", "zsh") and rest[1:] and re.fullmatch(r"-\w*c", rest[0]):
+        return SH, rest[1]
+    if word.lower() in ("/c", "/k") and len(rest) == 1:
+        return CMD, rest[0]
+    return (SH, " ".join(rest)) if word == "eval" else None
+
+
+def _first_launch(shell: Shell, text: str, scope: Scope, depth: int) -> Launch | None:
+    for words in shell.commands(text, scope) if depth <= _MAX_SHELLS else ():
+        if launch := launch_of(words, depth=depth):
+            return replace(launch, variables={**scope.exported, **launch.variables})
+    return None
+
+
+def check_starter(words: list[str]) -> None:
+    """Of a pasted command in which `launch_of` finds nothing."""
+    if words and re.fullmatch(r"[a-z]+:?", words[0]) and any(map(_is_server, words[1:])):
+        raise BadInputError(f"{words[0]} is not followed; paste it from llama-server on")
 
 
 def bare(words: list[str]) -> Launch:
@@ -166,17 +199,17 @@ def _in_container(words: list[str], is_pasted: bool) -> Launch | None:
         for part in (word.split("=", 1) if word.startswith(("--volume=", "--env=")) else [word])
     ]
     for index, (before, word) in enumerate(pairwise(words), 1):
-        if (
-            IMAGE.search(word)
-            and before not in _TAKES_A_VALUE
-            and not word.startswith(("-", "/", "."))
-        ):
+        is_value = re.fullmatch(r"-\w|--[\w-]+", before) and not _DOCKER_SWITCH.fullmatch(before)
+        if IMAGE.search(word) and not (is_value or word.startswith(("-", "/", "."))):
             options = list(pairwise(words[:index]))
             volumes = [value for flag, value in options if flag in ("-v", "--volume", "--mount")]
             assigned = (
                 ASSIGNMENT.match(value) for flag, value in options if flag in ("-e", "--env")
             )
-            return contained(words[index + 1 :], volumes, {a[1]: a[2] for a in assigned if a})
+            launch = contained(words[index + 1 :], volumes, {a[1]: a[2] for a in assigned if a})
+            if launch and any(each.startswith("--env-file") for each in words[:index]):
+                return replace(launch, notes=[*launch.notes, "docker's --env-file is not read."])
+            return launch
     if is_pasted:
         raise BadInputError(
             "docker: this image is not llama.cpp's by its name. Paste llama-server's own flags, "
@@ -196,9 +229,8 @@ def contained(
             mounts[short[2]] = short[1]
         elif source := fields.get("source") or fields.get("src"):
             mounts[fields.get("target") or fields.get("dst") or "/"] = source
-    if len(words) > 2 and _name(words[0]) in ("sh", "bash") and words[1].endswith("c"):
-        inner = (launch_of(each) for each in SH.commands(words[2], Scope(values={**variables})))
-        launch = next(filter(None, inner), None)
+    if words and (inner := _inner_script(words[0], words[1:])):
+        launch = _first_launch(*inner, Scope(values={**variables}), depth=1)
     elif words and not words[0].startswith(("-", "\0")):
         launch = launch_of(words)
     else:  # the image that holds every tool takes --server first

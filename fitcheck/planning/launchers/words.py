@@ -8,12 +8,23 @@ from dataclasses import replace
 from fitcheck.engine.flags import LOCAL_FILE_FLAGS, SERVING_FLAGS
 from fitcheck.errors import BadInputError
 from fitcheck.planning.launchers.launch import Launch
-from fitcheck.planning.launchers.scripts import ASSIGNMENT, bare, launch_of, launches_in, mended
+from fitcheck.planning.launchers.scripts import (
+    ASSIGNMENT,
+    bare,
+    check_starter,
+    launch_of,
+    launches_in,
+    mended,
+)
 from fitcheck.planning.shell import CMD, plain, shell_of
 from fitcheck.planning.shell.variables import Scope, Variable
 
 _SERVER = re.compile(r"llama-server\S*\s|\s\S{0,4096}?llama-server|llama(\.exe)? serve\b")
-_PROMPT = re.compile(r"(?m)^(PS [^>\n]*+> |[A-Z]:\\[^>\n\"]*+>(?=\S| \S*llama)|\S+@\S+[$#] |>> )")
+# Prompts, after the name of any Python environment, and Markdown's fences.
+_PROMPT = re.compile(
+    r"(?m)^(\([\w.-]++\) )?(PS [^>\n]*+> |[A-Z]:\\[^>\n\"]*+>(?=\S| \S*llama)|\S+@\S+[$#] |>> "
+    r"|(\S+@\S++ \S++ )?[%\u276f] |\[\S+@[^\]\n]++\][$#] |```\w*+[ \t]*+$)"
+)
 _VARIABLE = re.compile(r"\$(\{[A-Z_][A-Z\d_]*\}|[A-Z_][A-Z\d_]*)(?=/|$)")
 _LOST_BACKSLASHES = re.compile(r"[^\\/]+llama-server\.exe")
 
@@ -30,6 +41,7 @@ def launch_in(words: Sequence[str], environment: Mapping[str, str]) -> Launch:
         launches = launches_in(text, shell, Scope(exports_all=True), environment)
         if not launches:
             command, _ = next(mended(shell.commands(text, Scope())), ([], False))
+            check_starter(command)
             launches = [replace(bare(command), shell=shell)]
     except BadInputError as error:
         raise BadInputError(f"the pasted command: {error}") from error

@@ -27,6 +27,7 @@ _OF_CMD = re.compile(
 )
 _WINDOWS_PATH = re.compile(
     r"(?i)\\llama[\w-]*+(?:\.exe)?(?!\S*\.gguf)|\\\w[\w.+-]*\.gguf|\b[a-z]:\\"
+    r"|\w\\[a-z\d]"  # sh has no reason to escape a letter
 )
 
 
@@ -38,9 +39,12 @@ def shell_of(text: str) -> Shell:
         return POWERSHELL
     if _OF_CMD.search(unquoted) or re.search(r'(?im)^[ \t]*+set "\w++=', expanding):
         return CMD
-    if _WINDOWS_PATH.search(unquoted) or re.match(r'\s*+"[^"]*\\llama', text):
+    # Under sh, a program of Windows has a path in front.
+    is_escaped_exe = re.match(r"\s*+[\w-]++\.exe\s", text) and re.search(r"\\\S", unquoted)
+    if _WINDOWS_PATH.search(unquoted) or is_escaped_exe or re.match(r'\s*+"[^"]*\\llama', text):
         has_its_quotes = re.search(r"\s'|\s\$\w", re.sub(r'"[^"]*+"', '""', expanding))
-        return POWERSHELL if has_its_quotes or text.lstrip().startswith(".\\") else CMD
+        has_its_path = text.lstrip().startswith(".\\") and '"{\\"' not in text  # cmd's JSON
+        return POWERSHELL if has_its_quotes or has_its_path else CMD
     return SH
 
 

@@ -112,9 +112,13 @@ def _ended(target: str, items: list[_Item], scope: Scope) -> Iterator[list[_Item
     if not target:
         yield from filter(None, [items])
         return
+    if items and items[0].typed.lower() in ("start-process", "&"):  # it keeps the process
+        yield items
     name, is_environment = _name(target.rstrip("+= \t"))
     before = (scope.get(name) or "") if target.endswith("+=") else ""
     value = _evaluated(items)
+    if before.isdecimal() and value.isdecimal():  # a sum or a longer text, by a type that we lack
+        before, value = "", _UNKNOWN
     scope.assign(name, before + BREAK * (BREAK in before) + value, export=is_environment)
 
 
@@ -123,7 +127,8 @@ def _evaluated(items: list[_Item]) -> str:
     if items and items[0].typed.lower() == "join-path":
         return "/".join(item.value for item in items[1:] if not item.typed.startswith("-"))
     is_command = bool(items) and items[0].typed[0].isalpha()
-    if is_command or any(item.typed != "+" for item in items[1::2]):
+    is_sum = len(values) > 1 and values[0].isdecimal()
+    if is_command or is_sum or any(item.typed != "+" for item in items[1::2]):
         return _UNKNOWN
     return (BREAK if values and BREAK in values[0] else "").join(values[::2])
 

@@ -25,7 +25,7 @@ _QUOTED = rf"""'[^']*+'|"(?:\\.|{_EXPANSION}|[^"\\])*+\""""
 _CONTINUATION = r"\\[ \t]*+(?:\n|\Z)"
 _WORD = rf"(?:{_QUOTED}|\\\n(?=[^\s-])|(?!{_CONTINUATION})\\.|{_EXPANSION}|\|(?=\S)|[^\s'\"\\;&<>|"
 _TOKENS = (
-    rf"(?P<space>[^\S\n]+|{_CONTINUATION}|#[^\n]*)"
+    rf"(?P<space>[^\S\n]+|{_CONTINUATION}|#[^\n]*|`\s*+#[^`]*+`|[\d&]?>++\s*+>\([^()]*+\))"
     r"""|<<-?[ \t]*['"]?(?P<document>\w+)['"]?|(?P<redirection>[\d&]?[<>]+&?)"""
     rf"|(?P<end>[\n;&|]|[(){{}}](?=\s|\Z))|(?P<array>{NAME}\+?=)\(|(?P<word>{_WORD}"
 )
@@ -33,7 +33,7 @@ _TOKEN = re.compile(_TOKENS + "])++)", re.DOTALL)
 _TOKEN_IN_ARRAY = re.compile(r"(?P<close>\))|" + _TOKENS + ")])++)", re.DOTALL)
 _PIECE = re.compile(rf"{_QUOTED}|\\.|{_EXPANSION}", re.DOTALL)
 _PIECE_IN_QUOTES = re.compile(rf'\\[$`"\\\n]|{_EXPANSION}')
-_PARAMETER = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?::?([-=?])(.*)(?=\}))?\}?", re.DOTALL)
+_PARAMETER = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]\])?(?::?([-=?+])(.*)(?=\}))?\}?", re.DOTALL)
 _OWN_FOLDER = re.compile(r"dirname\b.{0,40}(\$\{?0|BASH_SOURCE)(?!.*\.\.)|^\$\{0%/\*\}")
 _ASSIGNMENT = re.compile(rf"({NAME})(\+?)=(.*)", re.DOTALL)
 _KEYWORDS = ("$", "if", "then", "elif", "else", "do", "while", "until", "!")
@@ -46,6 +46,9 @@ def commands(text: str, scope: Scope) -> Iterator[list[str]]:
         words = list(dropwhile(lambda w: w in _KEYWORDS or re.fullmatch(r"[^=]*\)", w), typed))
         if words[:2] == ["set", "-a"]:
             scope.exports_all = True
+        elif words[:1] == ["unset"]:
+            for name in words[1:]:
+                scope.unset(name)
         elif words and (words[0] in _DECLARATIONS or all(map(_ASSIGNMENT.fullmatch, words))):
             for word in words:
                 _assign(word, scope, export=words[0] == "export")
@@ -129,8 +132,12 @@ def _value(typed: str, scope: Scope, is_quoted: bool) -> str:
     name, operator, default = parameter.groups()
     if name in "@*":
         return BREAK
-    default = _expanded(default, scope, splits=False) if operator in ("-", "=") else None
     value = scope.get(name)
+    if operator == "+":
+        if value is None:
+            return Variable("", again, "sh").mark
+        return _expanded(default, scope, splits=not is_quoted) if value else ""
+    default = _expanded(default, scope, splits=False) if operator in ("-", "=") else None
     if value is not None:
         return value or default or ""
     value = scope.counted(Variable(name, again, "sh", default).mark)

@@ -113,6 +113,10 @@ class Scope:
         if export or self.exports_all or name in self.exported:
             self.exported[name] = value
 
+    def unset(self, name: str) -> None:
+        self.assign(name, "")
+        self.exported.pop(name, None)
+
     def counted(self, text: str) -> str:
         """Variables that repeat each other double at each step."""
         self.expanded_chars += len(text)
