@@ -226,7 +226,8 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
     flag = flag.replace("_", "-") if flag.startswith("--") else flag
     if flag not in options:
         flag = next((f"{each}..." for each in SECRET_FLAGS if flag.startswith(each)), flag[:200])
-        nearest = difflib.get_close_matches(flag, options, n=1, cutoff=0.8)
+        typed = flag.lower() if flag.startswith("--") else flag
+        nearest = difflib.get_close_matches(typed, options, n=1, cutoff=0.8)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         raise BadInputError(f"{flag}: neither fitcheck nor llama-server has this flag{hint}")
     option = options[flag]

@@ -39,6 +39,7 @@ def test_words_as_typed(parse, typed, meant):
     ("typed", "cause"),
     [
         ("--ctx-sise 4", "did you mean --ctx-size"),
+        ("--FLASH-ATTN on", "did you mean --flash-attn"),
         ("-c", "needs a value"),
         ("-c 1.5", "not a whole number"),
         ("-c -4", "negative"),
