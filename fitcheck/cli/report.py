@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from fitcheck.cli.machine import NO_PREDICTION, with_machine
-from fitcheck.cli.measuring import Quick, read_line, resumable
+from fitcheck.cli.measuring import Passes, Quick, read_line, resumable
 from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
 from fitcheck.engine.programs import install_dir
 from fitcheck.errors import BadInputError
@@ -13,11 +13,12 @@ from fitcheck.features.cost import cost
 from fitcheck.features.study.results import load_study
 from fitcheck.features.verify.matrix import run_matrix
 from fitcheck.features.verify.results import saved_verdict
+from fitcheck.locks import claimed
 from fitcheck.planning.rig import Rig, Stated
 from fitcheck.report import page
 from fitcheck.report.argument import OURS, YOURS, Evidence
 from fitcheck.report.console import console, progress_bar
-from fitcheck.saved import write_saved
+from fitcheck.saved import write_together
 from fitcheck.timing.campaign import Question
 from fitcheck.timing.results import Results, find_results, load
 
@@ -48,6 +49,7 @@ def command(
             help=f"Leave out any of {', '.join(_PARTS)}; the last is the project's own timings.",
         ),
     ] = None,
+    passes: Passes = 3,
     quick: Quick = False,
     as_json: Json = False,
 ) -> None:
@@ -77,8 +79,8 @@ def command(
     out.mkdir(parents=True, exist_ok=True)
     if not saved:
         rig, line = Rig.of(stated), read_line(words or _DEFAULT_MODEL)
-        depth = Question("depth", quick=quick, out=out / "results" / "depth.json")
-        costs = Question("cost", quick=quick, out=out / "results" / "cost.json")
+        depth = Question("depth", passes=passes, quick=quick, out=out / "results" / "depth.json")
+        costs = Question("cost", passes=passes, quick=quick, out=out / "results" / "cost.json")
         with resumable() as progress:
             yours += [] if "bench" in skipped else [bench(depth, rig, line, progress)]
             yours += [] if "cost" in skipped else [cost(costs, rig, line, progress)]
@@ -88,8 +90,9 @@ def command(
     evidence = Evidence({YOURS: yours, OURS: ours}, saved_verdict(), verdict, predictions)
     contents = page.parts_of(evidence)
     files = {"page": out / "report.html", "summary": out / "summary.md"}
-    write_saved(files["page"], page.page(contents).encode())
-    write_saved(files["summary"], page.summary(contents).encode())
+    texts = {"page": page.page(contents), "summary": page.summary(contents)}
+    with claimed(files["page"]):
+        write_together({files[name]: text.encode() for name, text in texts.items()})
     violations = verdict.violations if verdict else []
     if as_json:
         print_json({name: str(path) for name, path in files.items()} | {"violations": violations})

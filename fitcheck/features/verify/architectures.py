@@ -1,6 +1,5 @@
 """Tiny models of every architecture: fitted, then really loaded on a card with no slack."""
 
-import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from fitcheck.cache import cached
 from fitcheck.engine import Card, Engine, Inspection
+from fitcheck.engine.children import output_of
 from fitcheck.engine.programs import lib_dir
 from fitcheck.engine.results import Run
 from fitcheck.errors import FitcheckError
@@ -31,7 +31,7 @@ def tiny_models(architectures: str = ".") -> list[Path]:
     def write(folder: Path) -> None:
         folder.mkdir()
         command: list[str | Path] = [generator, "-s", "1", "-a", architectures, "-o", folder]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = output_of(command)
         if done.returncode:
             raise FitcheckError(f"test-llama-archs failed: {done.stderr.strip()[-200:]}")
 
