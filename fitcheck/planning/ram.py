@@ -36,6 +36,13 @@ class RamUse:
         return self.installed_bytes - SYSTEM_BYTES - self.load_bytes - self.shared_bytes
 
 
+def prompt_cache_flags(request: Request, loaded: Inspection) -> list[str]:
+    """What keeps the prompt cache within the RAM, where the load leaves too little for it."""
+    ram = RamUse.of(request, loaded)
+    is_short = 0 <= ram.left_bytes < ram.prompt_cache_bytes
+    return ["--cache-ram", str(ram.left_bytes // MIB)] * is_short
+
+
 def missing_ram_bytes(request: Request, loaded: Inspection) -> int:
     """Without the prompt cache, which --cache-ram can shrink to nothing."""
     return max(0, -RamUse.of(request, loaded).left_bytes)

@@ -56,7 +56,10 @@ def _verdict(advice: Advice) -> str:
     unless = " without lending" * (best is advice.best and bool(advice.best_lending))
     now = f"your command {_state(advice)}"
     if best is given:
-        return f"Keep your command: it {_state(advice)}, and nothing free is faster{unless}."
+        add = f", but add {' '.join(given.flags)} for the RAM's sake" * (
+            "--cache-ram" in given.flags
+        )
+        return f"Keep your command{add}: it {_state(advice)}, and nothing free is faster{unless}."
     if best and given.starts and best.seconds >= given.seconds:
         return (
             f"Nothing free is faster{unless}: {now}. "
@@ -163,7 +166,7 @@ def _commands(advice: Advice) -> Iterator[tuple[str, Option]]:
         lossy = next(filter(None, map(advice.choice, prices)), None)
     if lossy and lossy.costs in ("quality", "context"):
         is_planned = lossy.quant and not advice.quants
-        where = f"; get a {lossy.quant} file, and plan again with it" if is_planned else ""
+        where = f"; get the model in {lossy.quant}, and plan again with that" if is_planned else ""
         yield f"With a loss{where}", lossy
     same = "with the same quality and context"
     lent = advice.best_lending

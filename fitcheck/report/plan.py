@@ -44,14 +44,20 @@ def print_plan(plan: PredictedPlan, out: Console, command: ToCommand) -> None:
     out.print(*others, "", *card_lines(plan), sep="\n", soft_wrap=True)
     out.print(_memory_table(plan, columns))
     out.print("", *_layer_maps(columns), "", sep="\n", soft_wrap=True)
-    _print_prediction(plan, out)
-    could_lend = plan.fits and plan.stage > 0
-    print_notes([note for note in plan.notes if could_lend or not note.startswith(NO_LENDING)], out)
+    # What cannot start has no speed to tabulate.
+    if plan.now or plan.verdict == "fits" or plan.lacks_only_prompt_cache:
+        _print_prediction(plan, out)
+    out.print(*hardware_lines(plan.prediction.hardware), sep="\n", soft_wrap=True)
+    lent = [each.args for each in plan.offers if each.needs_patches]
+    lacks_lending = plan.fits and plan.stage > 0 and not lent
+    print_notes([n for n in plan.notes if lacks_lending or not n.startswith(NO_LENDING)], out)
+    ends_with_plan = plan.fits and not plan.diagnosis.corrected
+    if ends_with_plan:
+        print_diagnosis(plan.diagnosis, out, command)
 
     commands = {}
     for offer in (each for each in plan.offers if plan.order == "user" and not each.needs_patches):
         commands["The command on offer, for any llama-server"] = offer.args
-    lent = [each.args for each in plan.offers if each.needs_patches]
     lent += [plan.lending.args] if plan.lending and not plan.diagnosis.problems else []
     if lent and plan.build_lends is not False:
         commands["With lending, on a patched llama-server"] = lent[0]
@@ -60,7 +66,8 @@ def print_plan(plan: PredictedPlan, out: Console, command: ToCommand) -> None:
         commands[f"{whose}, on any llama-server, patched or not"] = plan.args
     for heading, args in commands.items():
         out.print(f"\n{heading}:", command(args), sep="\n", soft_wrap=True)
-    print_diagnosis(plan.diagnosis, out, command)
+    if not ends_with_plan:
+        print_diagnosis(plan.diagnosis, out, command)
 
 
 def print_notes(notes: list[str], out: Console) -> None:
@@ -149,7 +156,7 @@ def _print_prediction(plan: PredictedPlan, out: Console) -> None:
         speeds.add_row(f"prefill at {plan.predicted[end].depth:,}", *prefills)
     out.print(speeds)
     out.print()
-    for line in [*_conclusions(plan), *hardware_lines(prediction.hardware)]:
+    for line in _conclusions(plan):
         out.print(line, soft_wrap=True)
 
 

@@ -13,7 +13,6 @@ from fitcheck.engine.flags import PATCHED_FLAGS, PLACEMENT_FLAGS, SPECULATION_FL
 from fitcheck.engine.pool import open_pool
 from fitcheck.errors import BadInputError, FitcheckError
 from fitcheck.features.advise import search as goals
-from fitcheck.features.advise.cards import too_full
 from fitcheck.features.advise.changes import (
     LEVERS,
     Case,
@@ -41,6 +40,7 @@ from fitcheck.features.advise.vocabulary import without_vocabulary
 from fitcheck.planning.overrides import placement_flags
 from fitcheck.planning.placed import Placed, command_notes, place
 from fitcheck.planning.request import Request
+from fitcheck.planning.spare_cards import naming_notes, too_full
 from fitcheck.speed.flagged import MTP_ACCEPTANCE
 from fitcheck.speed.machine import hardware_for
 from fitcheck.speed.model import predict
@@ -91,9 +91,14 @@ def advise(
     choices = {price: _named(trial.option, own, ranking) for price, trial in chosen.items()}
     options = ranking.fastest_first
     offered = [case.left_out, *changes] if case.left_out else changes
-    notes += command_notes(request, (option.plan for option in (own, *options)))
-    if any(flag.startswith("SIM") for option in options for flag in option.flags):
-        notes.append("In -dev, put your cards' names, such as CUDA0, for SIM0 and the like.")
+    at_hand = [own, *(option for option in options if option.costs != "hardware")]
+    notes += command_notes(request, (option.plan for option in at_hand))
+    if any("--cache-ram" in o.flags for o in at_hand if o.name in choices.values()):
+        notes.append(
+            "The RAM (--host-ram) cannot hold the server's whole prompt cache beside the load, "
+            "so --cache-ram gives it what is left."
+        )
+    notes += naming_notes(option.flags for option in at_hand)
     return Advice(
         labels={"plan": "planned", "predicted": "predicted"},
         model=request.name,

@@ -20,6 +20,7 @@ from fitcheck.features.advise.experts import cache_in_all_room
 from fitcheck.features.advise.results import Cost
 from fitcheck.planning.placed import Placed
 from fitcheck.planning.request import Request
+from fitcheck.planning.spare_cards import roomiest, without_cards
 from fitcheck.speed.flagged import MTP_ACCEPTANCE
 from fitcheck.turn import Turn
 from fitcheck.units import MIB
@@ -170,7 +171,7 @@ def fewer_cards(case: Case) -> Iterator[Change]:
 def leaving_out(name: str, spare: list[Memory], loaded: Inspection) -> Change:
     text = f"leaving out {' and '.join(card.name for card in spare)}"
     price = f"gives up {sum(card.free_bytes for card in spare) // MIB:,} MiB of free memory"
-    edit = partial(cards.without, spare, loaded)
+    edit = partial(without_cards, spare, loaded)
     return Change(name, text, (), "convenience", price, "trades", edit=edit)
 
 
@@ -178,7 +179,7 @@ def second_card(case: Case) -> Iterator[Change]:
     loaded = case.given.loaded
     if cards.may_add_one(case.given):
         text = "a second card" if len(loaded.cards) == 1 else "another card"
-        price = f"one more with {cards.roomiest(loaded).free_bytes // MIB:,} MiB free"
+        price = f"one more with {roomiest(loaded).free_bytes // MIB:,} MiB free"
         edit = partial(cards.with_another, loaded)
         yield Change("second-card", text, (), "hardware", price, loss=100, edit=edit)
 

@@ -46,8 +46,13 @@ class Search:
     levers: list[Lever]
 
     def begin(self, goals: Sequence[Goal]) -> None:
-        """One try for each goal, whatever effort it takes."""
-        self.trials.run((self._start(g) for g in goals if g.holds(self._start(g))), is_needed=True)
+        """One try for each goal, whatever effort it takes, and one more if a trade spoils it."""
+        starts = {goal: self._start(goal) for goal in goals if goal.holds(self._start(goal))}
+        self.trials.run(starts.values(), is_needed=True)
+        # The MoE cache, for one, has no use once a second card holds all the experts.
+        spoilt = [start for goal, start in starts.items() if not self._running(goal)]
+        untraded = (tuple(c for c in start if c.role != "trades") for start in spoilt)
+        self.trials.run(untraded, is_needed=True)
         self.trials.run((*self.trials.own, c) for c in self._changes() if c.role == "adds")
 
     def climb(self, goals: Sequence[Goal], rounds: int = _ROUNDS) -> None:

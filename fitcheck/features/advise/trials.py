@@ -19,6 +19,7 @@ from fitcheck.features.advise.changes import LEND, Case, Change
 from fitcheck.features.advise.experts import fitted
 from fitcheck.features.advise.results import Cost, Option
 from fitcheck.planning.placed import Loan, Placed
+from fitcheck.planning.ram import prompt_cache_flags
 from fitcheck.planning.request import Request
 from fitcheck.speed.flagged import work_of
 from fitcheck.speed.hardware import Hardware
@@ -149,11 +150,14 @@ class Trials:
         if not shown:
             shown = [AS_GIVEN if changes == self.own else REFIT]
         costs: list[Cost] = [change.costs for change in shown]
+        cache_flags = prompt_cache_flags(placed.request, placed.loaded)
+        if cache_flags:
+            placed = replace(placed, line=placed.line.with_(*cache_flags))
         return Option(
             name="+".join(c.name for c in shown if c is not self.case.left_out) or shown[0].name,
             change=listed([change.text for change in shown]),
             changes=[change.name for change in shown if change is not AS_GIVEN],
-            flags=self._added_flags(changes, placed),
+            flags=[*self._added_flags(changes, placed), *cache_flags],
             costs=max(costs, key=get_args(Cost).index),
             price=shown[-1].price if len(changes) - (AS_GIVEN in changes) <= 1 else "",
             quant=next((change.quant for change in changes if change.quant), None),

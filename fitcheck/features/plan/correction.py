@@ -17,9 +17,8 @@ from fitcheck.features.plan.typos import Mended
 from fitcheck.planning.overrides import Override, pattern, with_overrides
 from fitcheck.planning.placed import Placed, place
 from fitcheck.planning.placement import is_ffn
-from fitcheck.planning.ram import RamUse
 from fitcheck.planning.request import Request
-from fitcheck.units import MIB
+from fitcheck.planning.spare_cards import too_full, without_cards
 
 _REFITTED = "--fit chose the placement"
 
@@ -41,17 +40,30 @@ class Corrector:
 
     def run(self) -> Attempt | None:
         """The smallest change that solves the most. One that does not fit is no correction."""
+        with suppress(FitcheckError):  # such as an -ot that names the full card
+            self._leave_out_full_cards()
         request, loaded = self.given.request, self.given.loaded
         if request.settings.context or not request.line.is_off("-fit"):  # else nobody chose it
             request = request.with_("-c", str(loaded.context))
         any(self._attempts(request))
         return self.best
 
+    def _leave_out_full_cards(self) -> None:
+        """No placement gives them their margin, so every attempt starts from the others."""
+        request, loaded = self.given.request, self.given.loaded
+        if full := too_full(loaded):
+            names = " and ".join(card.name for card in full)
+            self.given = place(without_cards(full, loaded, request.without("-ts")), trace=True)
+            self.tried.append(f"leaving out {names}")
+            change = f"-dev leaves out {names}, with less free than the margin"
+            self.mended = replace(self.mended, changes=[change, *self.mended.changes])
+
     def _attempts(self, request: Request) -> Iterator[bool]:
         """After each attempt, whether all is solved."""
         loaded, kinds = self.given.loaded, {problem.kind for problem in self.found}
         overrides, changes = self.mended.overrides, self.mended.changes
-        own = request.changed(with_overrides(request.line, overrides)) if changes else request
+        mended_line = with_overrides(request.line, overrides)
+        own = request.changed(mended_line) if self.mended.problems else request
         if kinds == {"host-ram"} and not changes:
             yield self._judge(self.given, [])
         if changes and request.line.has("-ngl"):
@@ -134,12 +146,9 @@ class Corrector:
         return False
 
     def _judge(self, placed: Placed, changes: list[str]) -> bool:
-        ram = RamUse.of(placed.request, placed.loaded)
-        if 0 <= ram.left_bytes < ram.prompt_cache_bytes:
-            flag = ("--cache-ram", str(ram.left_bytes // MIB))
-            placed = replace(placed, request=placed.request.with_(*flag))
-            placed = replace(placed, line=placed.line.with_(*flag))
-            changes = [*changes, f"{' '.join(flag)} keeps the prompt cache within the RAM"]
+        placed, flags = searches.within_ram(placed)
+        if flags:
+            changes = [*changes, f"{' '.join(flags)} keeps the prompt cache within the RAM"]
         # A mended pattern may idle the card, but it is what its author meant.
         was_idle = any(problem.kind == "idle-card" for problem in self.found)
         left = symptoms(placed.request, placed.loaded)

@@ -9,10 +9,11 @@ from fitcheck.engine.flags import PLACEMENT_FLAGS
 from fitcheck.errors import BadInputError
 from fitcheck.features.plan.offers import WORTHWHILE_GAIN, Offer, difference, offer
 from fitcheck.features.plan.planner import Plan, plan_of
-from fitcheck.features.plan.remedies import Diagnosis, at_both_ends, diagnose
-from fitcheck.features.plan.searches import refit
+from fitcheck.features.plan.remedies import Diagnosis, at_both_ends, diagnose, hardware_of
+from fitcheck.features.plan.searches import refit, within_ram
 from fitcheck.planning.placed import Loan, Placed, command_notes, place
 from fitcheck.planning.request import Request
+from fitcheck.planning.spare_cards import naming_notes
 from fitcheck.speed.flagged import MTP_ACCEPTANCE, work_of
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.machine import hardware_for
@@ -66,8 +67,13 @@ class PredictedPlan(Plan, frozen=True, kw_only=True):
     lending: PredictedLending | None = None
     verdict: Verdict
     now: list[Speed]  # of the user's placement, or else stock's; empty if that cannot start
-    offers: list[Offer]  # those that are faster than now at some depth
+    offers: list[Offer]  # those that are faster at some depth than now, or than the correction
     build_lends: bool | None  # None without --llama-bin
+
+    @property
+    def lacks_only_prompt_cache(self) -> bool:
+        """Then --cache-ram is all its correction, and the offers are as for one that fits."""
+        return _lacks_only_prompt_cache(self, self.diagnosis)
 
 
 def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
@@ -91,14 +97,19 @@ def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
     plan = plan_of(ours, stock)
     diagnosis, corrected = diagnose(ours, hardware)
     notes += command_notes(request, [diagnosis.corrected or plan])
+    notes += naming_notes([diagnosis.corrected.args] if diagnosis.corrected else [])
     depths = sorted({*usual_depths(context), depth or 0})
     lending, lending_notes = _lending(to_lend, hardware, depths)
     notes += lending_notes
-    can_start = all(card.total_bytes <= card.free_bytes for card in stock.loaded.cards)
-    now = stock if can_start else None
-    offers = [] if diagnosis.problems else _offers(ours, to_lend, now, hardware)
-    if corrected:
-        offers = list(_lent_offer(corrected, corrected, now, hardware))
+    is_held = all(card.total_bytes <= card.free_bytes for card in stock.loaded.cards)
+    now = stock if is_held and not stock.missing_ram_bytes else None
+    offers = []
+    if not diagnosis.problems or _lacks_only_prompt_cache(plan, diagnosis):
+        offers = _offers(ours, to_lend, now, hardware)
+    elif corrected:
+        its = hardware_of(corrected, ours, hardware)
+        is_comparable = set(its.gpus) == set(hardware.gpus)  # a gain is priced on one machine
+        offers = list(_lent_offer(corrected, corrected, now if is_comparable else None, its))
     return PredictedPlan(
         **structs.asdict(structs.replace(plan, notes=list(dict.fromkeys(plan.notes + notes)))),
         predicted=[speed_of(ours, hardware, each) for each in depths],
@@ -111,10 +122,15 @@ def forecast(request: Request, depth: int | None = None) -> PredictedPlan:
         diagnosis=diagnosis,
         lending=lending,
         verdict=_verdict(ours, diagnosis),
-        now=at_both_ends(stock, hardware) if can_start else [],
+        now=at_both_ends(stock, hardware) if now else [],
         offers=offers,
         build_lends=request.rig.can_lend,
     )
+
+
+def _lacks_only_prompt_cache(plan: Plan, diagnosis: Diagnosis) -> bool:
+    kinds, corrected = {problem.kind for problem in diagnosis.problems}, diagnosis.corrected
+    return kinds == {"host-ram"} and corrected is not None and corrected.host_mib == plan.host_mib
 
 
 def _verdict(placed: Placed, diagnosis: Diagnosis) -> Verdict:
@@ -134,6 +150,7 @@ def _offers(ours: Placed, to_lend: Placed, now: Placed | None, hardware: Hardwar
         ours = to_lend = refit(free, [], ours.loaded)
     if not ours.loaded.fits or ours.missing_ram_bytes:
         return []
+    (ours, _), (to_lend, _) = within_ram(ours), within_ram(to_lend)
     ends = [0, ours.loaded.sequence_context]
     plain = offer(difference(ours, before), lambda _: ours, now, hardware, ends)
     found = [plain, *_lent_offer(to_lend, ours, now, hardware)]

@@ -15,6 +15,7 @@ from fitcheck.features.plan.typos import mend_patterns
 from fitcheck.planning.placed import Placed, place
 from fitcheck.planning.placement import Placement
 from fitcheck.planning.request import Request
+from fitcheck.planning.spare_cards import gpus_of
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.model import Speed, speed_of
 from fitcheck.units import MIB
@@ -68,9 +69,16 @@ def diagnose(placed: Placed, hardware: Hardware) -> tuple[Diagnosis, Placed | No
         **structs.asdict(best.placed.placement),
         changes=best.changes,
         unsolved=[problem for problem in best.unsolved if problem.kind in STOPPING],
-        predicted=at_both_ends(best.placed, hardware),
+        predicted=at_both_ends(best.placed, hardware_of(best.placed, placed, hardware)),
     )
     return Diagnosis(problems, corrected, tried, ways_out), best.placed
+
+
+def hardware_of(corrected: Placed, given: Placed, hardware: Hardware) -> Hardware:
+    """A correction may have left a card out."""
+    if len(corrected.loaded.cards) == len(given.loaded.cards):
+        return hardware
+    return structs.replace(hardware, gpus=gpus_of(corrected.loaded, given.loaded, hardware.gpus))
 
 
 def at_both_ends(placed: Placed, hardware: Hardware) -> list[Speed]:
@@ -86,8 +94,9 @@ def _ways_out(given: Placed, hardware: Hardware) -> list[WayOut]:
         with suppress(FitcheckError):  # not every model takes a q8_0 cache
             placed = place(request.with_(*flags), trace=True)
             if placed.loaded.fits and not placed.missing_ram_bytes:
-                speeds = at_both_ends(placed, hardware)
-                found.append(WayOut(flags, costs, price, placed.placement.args, speeds))
+                placed, cache_flags = searches.within_ram(placed)
+                args, speeds = placed.placement.args, at_both_ends(placed, hardware)
+                found.append(WayOut([*flags, *cache_flags], costs, price, args, speeds))
     return sorted(found, key=lambda way: -way.predicted[0].tg)
 
 

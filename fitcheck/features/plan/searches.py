@@ -12,6 +12,7 @@ from fitcheck.engine.flags import PLACEMENT_FLAGS
 from fitcheck.errors import BadInputError
 from fitcheck.planning.overrides import Override, overrides_of, with_overrides
 from fitcheck.planning.placed import Placed, place
+from fitcheck.planning.ram import prompt_cache_flags
 from fitcheck.planning.request import Request
 from fitcheck.units import MIB
 
@@ -30,6 +31,14 @@ def holds(request: Request, line: CommandLine) -> bool:
         return min(rooms_bytes(request, request.inspect(line)), default=0) >= 0
     except BadInputError:  # such as a quantized cache in a placement without flash attention
         return False
+
+
+def within_ram(placed: Placed) -> tuple[Placed, list[str]]:
+    """With a prompt cache that the RAM holds, and the flags that this took."""
+    if not (flags := prompt_cache_flags(placed.request, placed.loaded)):
+        return placed, []
+    request, line = placed.request.with_(*flags), placed.line.with_(*flags)
+    return replace(placed, request=request, line=line), flags
 
 
 def with_count(line: CommandLine, flag: str, count: int) -> CommandLine:

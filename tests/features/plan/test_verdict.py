@@ -65,7 +65,7 @@ def test_a_correction_shows_its_speed_beside_cheaper_ways_out(plan):
     verdict, now, corrected, *_, advice = lines_of(result)[:5]
     assert verdict.startswith("Does not fit") and "may start, 215 MiB clear" in verdict
     assert f": {result.now[0].tg:.0f} tokens/s" in now and f": {slower:.0f} tokens/s" in corrected
-    assert advice.startswith("What to do") and "-fitt 215" in advice
+    assert advice.startswith("What to do: keep your flags") and "add -fitt 215" in advice
     assert not any("--vram is free" in note for note in result.notes)
 
 
@@ -87,6 +87,7 @@ def test_own_flags_are_shown_what_the_ladder_and_lending_gain_over_them(plan):
     lines = lines_of(result)
     assert [line.split()[0] for line in lines[:5]] == ["Fits,", "Now,", "On", "On", "What"]
     assert lines[-1] == shlex.join(["llama-server", *result.args])
+    assert not any("No lending" in line for line in lines)
 
 
 def test_a_model_that_fits_whole_is_told_to_change_nothing(plan):
@@ -98,7 +99,35 @@ def test_a_model_that_fits_whole_is_told_to_change_nothing(plan):
 def test_a_load_that_the_ram_cannot_hold_does_not_run_well(plan):
     result = plan(cut_model(LLAMA, 12), "-c 4k", vram="2000MiB", host_ram="2GB")
     assert (result.fits, result.verdict) == (True, "does not run well")
-    assert lines_of(result)[0].startswith("Does not run well")
+    lines = lines_of(result)
+    assert lines[0].startswith("Does not run well") and lines[1].endswith("runs out of memory.")
+    assert not any("at depth" in line for line in lines)
+    assert lines[-1] == shlex.join(["llama-server", *result.args])
+
+
+def test_a_prompt_cache_that_the_ram_cannot_hold_hides_no_offer(plan):
+    machine = {"vram": "2300MiB", "host_ram": "8GB"}
+    result = plan(cut_model(LLAMA, 4), "-c 32k -ngl 2", **machine)
+    lines = lines_of(result)
+    assert [line.split()[0] for line in lines[:5]] == ["Does", "Now,", "On", "On", "What"]
+    assert "once past chats fill" in lines[0] and "--cache-ram" in lines[-1]
+    for offer in result.offers:
+        assert plan(offer.args[1], offer.args[2:], **machine).verdict == "fits"
+
+
+@pytest.mark.parametrize("flags", ["", "-ngl 99", "-ngl 99 -ts 1,9"])
+def test_a_full_card_is_left_out_of_the_correction(plan, flags):
+    model, flags = cut_model(LLAMA, 2), f"-c 4k {flags}"
+    result = plan(model, flags, vram="200MiB,3000MiB", gpu="RTX 3060,RTX 4090")
+    corrected = result.diagnosis.corrected
+    assert "leaves out SIM0" in corrected.changes[0]
+    assert corrected.predicted == plan(model, "-c 4k", vram="3000MiB", gpu="RTX 4090").now
+    assert any(note.startswith("In -dev") for note in result.notes)
+
+
+def test_the_first_line_names_the_fault_of_a_command_that_fits(plan):
+    result = plan(cut_model(LLAMA, 2), "-c 4k -ngl 99 -ot ffn_upp=CPU", vram="7500MiB")
+    assert lines_of(result)[0].startswith("Fits, but an override matches no tensor")
 
 
 def drawn(seed):
