@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install wheel demo test test-vulkan test-builds test-properties test-floors test-wheel lint benchmark charts check-upstream patches-edit patches-export
+.PHONY: install wheel demo test test-all test-vulkan test-builds test-properties test-floors test-wheel lint benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -28,7 +28,11 @@ demo: install
 	$(BIN)/fitcheck plan qwen3.8-27b-ud-q4_k_m --vram 15500MiB -c 60k
 
 test: install
-	$(BIN)/pytest --numprocesses auto
+	$(BIN)/python -m compileall -q fitcheck
+	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+test-all: install
+	$(BIN)/pytest --numprocesses auto --dist worksteal --slow
 
 test-vulkan: install
 	scripts/test-vulkan

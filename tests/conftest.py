@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +15,26 @@ from tests.real_model import converted
 BUILD_DIR = Path(__file__).parent.parent / "build"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the tests marked slow.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        marks = item.iter_markers("slow")
+        return any(not re.search(mark.kwargs.get("but", "^$"), item.name) for mark in marks)
+
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+
+
 def pytest_configure(config):
     # The tests see neither the user's settings nor their cache.
     for name in [name for name in os.environ if name.startswith("LLAMA_")]:
         del os.environ[name]
     os.environ["LLAMA_ARG_OFFLINE"] = "1"  # a test of -hf lifts this, and brings its own hub
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # a thread that spins starves the tests beside it
     os.environ["FITCHECK_CACHE"] = str(BUILD_DIR / "test-cache")
     os.environ["XDG_CONFIG_HOME"] = str(BUILD_DIR / "test-config")
 

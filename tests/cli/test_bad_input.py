@@ -198,6 +198,7 @@ def test_sizes_as_typed(cli, vram):
     assert (card["free_mib"], card["margin_mib"], context) == (16384, 1024, 65536)
 
 
+@pytest.mark.slow
 def test_ten_times_the_usual_layers(engine):
     engine.use_cards([Card(120 * GIB)])
     fit = engine.fit(["-m", str(cut_model("qwen3-14b-q4_k_m", 480)), "-c", "32768"])

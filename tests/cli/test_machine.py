@@ -60,6 +60,7 @@ def test_cap_leaves_that_much_of_a_card_that_the_build_finds(cli, tmp_path):
     assert "within the 2,000 MiB now free" in cli(*words, "2001MiB", env=found).stderr
 
 
+@pytest.mark.slow(but="memory")
 @pytest.mark.parametrize("view", ["map", "memory"])
 def test_a_card_keeps_the_name_that_the_command_gives_it(cli, tmp_path, view):
     model = cut_model("tinyllama-1.1b-q4_k_m", 2, vocabulary=True)

@@ -3,6 +3,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from fitcheck.cli import build_app, report
@@ -13,6 +14,7 @@ from fitcheck.models.weights import generated
 DATA = Path(__file__).parents[2] / "charts" / "data"
 
 
+@pytest.mark.slow
 def test_the_report_has_every_part_and_needs_no_other_file(engine, tmp_path, monkeypatch):
     model = str(generated(engine, small_spec()))
     # The whole matrix has tests of its own.

@@ -74,6 +74,7 @@ def is_on_card(loaded):
     return all(t.device != HOST or t.role == "input" for t in loaded.tensors)
 
 
+@pytest.mark.slow(but="gpt-oss-20b on 16")
 @pytest.mark.parametrize("machine", MACHINES)
 def test_every_advised_command_fits_with_less_than_a_step_unused(engine, advice_for, machine):
     model, gpu, flags = MACHINES[machine]
@@ -305,6 +306,7 @@ def test_with_no_effort_to_spare_each_price_still_has_a_choice(advice_for, small
     assert "--thorough" in advice.rejected["q8-cache"]
 
 
+@pytest.mark.slow
 def test_a_context_that_fit_chose_too_large_is_mended(engine, advice_for):
     model = "gemma-4-12b-q4_k_m"
     engine.use_cards([Card(9550 * MIB)])

@@ -99,6 +99,7 @@ def least_seconds(case, levers, hardware):
     return least
 
 
+@pytest.mark.slow(but=r"\[0]")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_each_choice_is_within_5_percent_of_the_best_combination(engine, monkeypatch, seed):
     request, depth, turn = seeded_request(engine, seed)

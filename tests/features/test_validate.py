@@ -26,6 +26,7 @@ def left_out():
         return validate(engine, read_tables([PUBLISHED, *OUR_RESULTS]), leave_out=True)
 
 
+@pytest.mark.slow
 def test_regression_pin_of_the_errors_with_each_machine_left_out(left_out):
     """These are the figures in docs/speed-model.md. The uncalibrated one misses its 15% target."""
     cards = left_out.real_cards
@@ -35,16 +36,19 @@ def test_regression_pin_of_the_errors_with_each_machine_left_out(left_out):
     assert cards.rows_in_range >= 0.8 * cards.scored_rows
 
 
+@pytest.mark.slow
 def test_regression_pin_of_our_own_host_share_curves(left_out):
     (score,) = (table for table in left_out.tables if table.is_host_share)
     assert score.scored_rows == 57
     assert score.median_error == pytest.approx(0.127, abs=0.005)
 
 
+@pytest.mark.slow
 def test_the_coefficients_are_those_that_the_tables_give(left_out):
     assert asdict(left_out.refitted) == pytest.approx(asdict(FITTED), rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_published_contests_are_called_correctly(left_out):
     contests = [c for table in left_out.tables[:2] for c in table.contests]
     assert [contest.observed_crossover for contest in contests] == [None, 843, 3894]

@@ -111,6 +111,7 @@ def test_chats(card):
     check_chats(chat_args(card), FFN_ON_CPU, draw_turns(0), n_tokens=4)
 
 
+@pytest.mark.slow
 def test_chats_with_smollm2(card, smollm2_model):
     args = ["-m", str(smollm2_model), *smollm2.FLAGS, "-c", "512", "-fit", "off", "-ngl", "all"]
     check_chats(args, FFN_ON_CPU, list(smollm2.turns(512).values()), smollm2.REPLY_TOKENS)

@@ -55,6 +55,7 @@ def weights_on_card_mib(log):
     return float(re.search(r"SIM0 model buffer size = +([\d.]+) MiB", log)[1])
 
 
+@pytest.mark.slow(but="3")
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_fit_and_the_printed_command_give_the_same_text(
     cli, model, free_bytes, expected, stage

@@ -1,6 +1,5 @@
 """The commands of version 0.1.0 keep their flags, exit codes and JSON, and its files open."""
 
-import os
 import re
 import shlex
 
@@ -41,11 +40,15 @@ def test_a_command_line_keeps_its_exit_code(cli, folder, line):
     assert "Traceback" not in done.stderr  # which exits 1 as well
 
 
-@pytest.mark.parametrize("name", samples.JSON_SAMPLES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * sample.is_slow)
+        for name, sample in samples.JSON_SAMPLES.items()
+    ],
+)
 def test_json_keeps_what_was_released(cli, folder, name):
     sample = samples.JSON_SAMPLES[name]
-    if sample.is_slow and not os.environ.get("FITCHECK_SLOW_TESTS"):
-        pytest.skip("is slow; set FITCHECK_SLOW_TESTS=1")
     exit_code, today = samples.answer(cli, sample, folder)
     assert broken(name, today) == {}
     assert exit_code == sample.exit_code

@@ -52,6 +52,7 @@ def test_plan_equals_the_servers_own_choice(case):
     assert (card.projector_mib > 0) == (case == "projector")
 
 
+@pytest.mark.slow(but="tinyllama|olmoe|gemma-3")
 @pytest.mark.parametrize("name", matrix_names())
 def test_the_fit_binding_equals_llama_fit_params(cli, engine, name):
     args = ["-m", str(find_model(name)), "-c", "8192", "-fitt", "0"]

@@ -28,7 +28,7 @@ def model():
 def test_table_and_progress(model):
     progress = []
     verdict = run_matrix([model], lambda *step: progress.append(step))
-    assert progress == [(1, 1)]
+    assert progress == [("checking models", 1, 1)]
     assert matrix_table(verdict) == (
         ["Model", "Whole", "1 FFN", "2 Rest", "3 Output", "4 MTP", "5 Layers"],
         [[model.name, "= 5/5", "5/5", "5/5", "5/5", "-", "5/5"]],

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from fitcheck.engine.command_line import CommandLine
 from fitcheck.features.verify.generated import check_tiny_seed, compare, placements
 from fitcheck.features.verify.matrix import open_bench
 from fitcheck.features.verify.orders import Ladder, stage_spans
-from fitcheck.features.verify.results import FORMAT, Comparison, Finding, Verdict, verdict_of
+from fitcheck.features.verify.results import Comparison, Finding, Verdict, verdict_of
 from fitcheck.features.verify.shapes import cut_model
-from fitcheck.saved import read_saved
 
 SAVED = Path(__file__).parents[3] / "charts" / "data" / "verify" / "verdict.json"
 
@@ -23,6 +23,7 @@ def bench(engine):
 
 
 # In each, a refill that starts from its own large compute buffer leaves room unused.
+@pytest.mark.slow(but="1006")
 @pytest.mark.parametrize("seed", [1006, 1016, 1017, 1022])
 def test_seed(engine, seed):
     verdict = verdict_of(list(check_tiny_seed(seed, engine)))
@@ -59,7 +60,7 @@ def test_differences_in_over_one_percent_are_violations(n_equal, n_violations):
 
 
 def test_the_saved_verdict_holds_the_figures_that_the_manual_states():
-    verdict = read_saved(SAVED, Verdict, FORMAT, "a verdict")
+    verdict = msgspec.json.decode(SAVED.read_bytes(), type=Verdict)
     manual = (SAVED.parents[3] / "docs" / "results.md").read_text()
     assert verdict.violations == []
     assert f"no violation in {verdict.fits:,} fits" in manual

@@ -23,6 +23,7 @@ def bench_with(engine, seed, flags):
     return Bench(engine, str(path), path, ("-fitt", "0", *flags.split()))
 
 
+@pytest.mark.slow(but="-ub 128")
 @pytest.mark.parametrize(("seed", "flags"), SEEDS_THAT_FOUND_FAULTS.items())
 def test_seed(engine, seed, flags):
     cells = list(check_budgets(bench_with(engine, seed, flags), seed))

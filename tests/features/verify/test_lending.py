@@ -20,6 +20,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow(but="olmoe|gemma4|falcon")
 @pytest.mark.parametrize("name", ["olmoe", "gemma4", "falcon-h1", "minicpm3", "gpt2", "moshi"])
 def test_sessions(engine, name):
     (model,) = tiny_models(f"^{name}$")
@@ -80,6 +81,7 @@ def test_a_failure_prints_its_seed(engine, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_one_session(cli):
     verdict = json.loads(cli("verify", "lending", "--seed", "151", "--json").stdout)
     assert (verdict["lending"]["sessions"], verdict["violations"]) == (1, [])

@@ -31,6 +31,7 @@ def test_the_matrix_has_18_models():
     assert len(matrix_names()) == 18
 
 
+@pytest.mark.slow(but="olmoe|gemma-3|qwen3.8-27b-ud.*-ffn]")
 @pytest.mark.parametrize(
     ("name", "stage", "order"),
     [

@@ -22,6 +22,7 @@ def stages(outcomes):
     return {outcome.stage for outcome in outcomes if isinstance(outcome, Cell)}
 
 
+@pytest.mark.slow(but="olmoe|nemotron")
 @pytest.mark.parametrize("architecture", ["minicpm3", "nemotron_h", "phi3", "olmoe"])
 def test_architecture(engine, architecture):
     (path,) = tiny_models(f"^{architecture}$")
@@ -30,6 +31,7 @@ def test_architecture(engine, architecture):
     assert verdict_of(outcomes).stock_faults == []
 
 
+@pytest.mark.slow(but="q8_0|no context|draft|host")
 @pytest.mark.parametrize("option", options.OPTIONS)
 def test_option(engine, option):
     bench = options.option_bench(engine, LLAMA, option)
@@ -37,10 +39,12 @@ def test_option(engine, option):
     assert reached == {None} if option == "cache on the host" else {1, 2} <= reached
 
 
+@pytest.mark.slow
 def test_mtp(engine):
     assert 4 in stages(passing(options.check_option(MTP_FAMILY, "one slot", True, engine)))
 
 
+@pytest.mark.slow(but="igpu")
 @pytest.mark.parametrize("kind", options.KINDS)
 def test_auto_leaves_other_devices_to_stock(engine, kind):
     cells = passing(options.check_kind(LLAMA, kind, engine))
@@ -48,6 +52,7 @@ def test_auto_leaves_other_devices_to_stock(engine, kind):
     assert 1 in stages(cell for cell in cells if cell.order == "ffn")
 
 
+@pytest.mark.slow
 def test_an_unused_card_leaves_the_other_to_the_ladder(engine):
     cells = passing(options.check_unused_card(LLAMA, engine))
     assert [cell.stage for cell in cells] == [None, 1, 2, 3, 5] * 2
@@ -62,6 +67,7 @@ def test_unchanged(engine, check):
     assert stages(passing(check(LLAMA, engine))) == {None}
 
 
+@pytest.mark.slow(but="5")
 @pytest.mark.parametrize("stage", [4, 5])
 def test_a_server_with_mtp_wakes_into_the_same_placement(engine, stage):
     (note,) = sleep.check_sleep(stage, True, engine)
