@@ -74,6 +74,7 @@ class Request:
 
     def changed(self, line: CommandLine) -> Self:
         """The same model under other flags."""
+        check_counts(line)
         located = self.sources.locate(self.engine, line)
         return replace(self, line=line, settings=_settings(self.engine, line, located))
 

@@ -31,13 +31,13 @@ GUESSED = Coefficients()
 # The field `refitted` of `fitcheck validate --leave-out --json`.
 FITTED = Coefficients(
     ram_efficiency=0.636,
-    core_weights_per_s=19.6e9,
+    core_weights_per_s=19.1e9,
     core_attention_flops=6.61e9,
     core_uncached_flops=5.2e9,
-    core_state_bytes_per_s=0.873e9,
-    further_token_share=0.325,
+    core_state_bytes_per_s=0.841e9,
+    further_token_share=0.334,
     gpu_efficiency=0.789,
-    gpu_vector_flops_share=0.501,
+    gpu_vector_flops_share=0.532,
     gpu_matrix_flops_share=1.74,
     gpu_operation_s=2.61e-6,
     pcie_efficiency=0.529,
