@@ -12,8 +12,8 @@ from fitcheck.features.verify.shapes import cut_model
 from fitcheck.report.exports import EXPORTS
 
 FLAGS = ["-c", "2k", "-fitt", "0"]
-MACHINE = Machine(vram="230MiB", gpu="RTX 3060", threads="4")
-OPTIONS = ["--vram", "230MiB", "--gpu", "RTX 3060", "--threads", "4"]
+MACHINE = Machine(vram="170MiB", gpu="RTX 3060", threads="4")
+OPTIONS = ["--vram", "170MiB", "--gpu", "RTX 3060", "--threads", "4"]
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,8 @@ _TIMED = ("*.samples", "*.us_per_token_mib", "*.findings", "*.generation", "*].p
 
 # Beyond those, by fixture. "*" holds a whole document to its shape.
 _SHAPE_ONLY = {
+    # The RAM of the machine that runs the test.
+    "api": ("*.host.free_bytes", "*.host.room_bytes", "*[CPU].free_bytes", "*[CPU].room_bytes"),
     "advice_format_1": (".contexts[min-tps*].*",),
     "validation_format_1": (
         "*error",

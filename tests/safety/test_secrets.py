@@ -129,6 +129,7 @@ def test_addresses_and_the_hubs_token(run, model, untimed, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("MODEL_ENDPOINT", hub.url)
         monkeypatch.setenv("LLAMA_CACHE", str(run.given / "llama"))
+        monkeypatch.delenv("LLAMA_ARG_OFFLINE")
         signed = hub.url.replace("//", f"//me:{MARK}16@") + "/files/{}.gguf?signature=" + MARK
         words = (*SMALL, "--vram", "150MiB")
         run("plan", "-hf", REPO, *words, "--json")
