@@ -257,7 +257,7 @@ def own_results(engine, tmp_path):
     model = tmp_path / "models" / "mine.gguf"
     model.parent.mkdir()
     model.symlink_to(find_model(TINY))
-    saved = results.load(OUR_RESULTS[0])
+    saved = next(run for run in map(results.load, OUR_RESULTS) if run.kind == "depth")
     arm = replace(saved.arms[0], args=["-c", "2048", "-ngl", "9"], depths=[512])
     header = f"header={digest(read_request(engine, [str(model)]).header, 12)}"
     saved = replace(saved, model=model.name, weights="real", request=[header], arms=[arm])

@@ -2,6 +2,7 @@
 
 import json
 
+from fitcheck.speed.coefficients import FITTED
 from tests.released.comparison import Rules, differences
 from tests.released.samples import FIXTURES
 
@@ -50,7 +51,23 @@ _SHAPE_ONLY = {
 }
 
 # By fixture and path: the difference as the comparison words it. Give the reason above each.
-CORRECTED: dict[str, dict[str, str]] = {}
+CORRECTED: dict[str, dict[str, str]] = {
+    # A profile's factors multiply the speed model's coefficients, which were refitted.
+    # tests/speed/test_profile.py shows that it gives the same times.
+    "plan_with_profile": {
+        f".prediction.hardware.calibration.{rate}.value": f"{then!r} became {then * ratio!r}"
+        for rate, then, ratio in (
+            ("ram", 1.0, 0.85 / FITTED.ram_efficiency),
+            ("core", 0.5063, 25e9 / FITTED.core_weights_per_s),
+            ("attention", 0.6807, 9e9 / FITTED.core_attention_flops),
+            ("deep_attention", 0.2993, 1.6e9 / FITTED.core_uncached_flops),
+        )
+    },
+    # A virtual machine has only a share of its host's RAM bandwidth.
+    "validation_format_1": {
+        ".tables[NVIDIA H200, Intel(R) Xeon(R) Processor].hardware.ram_gb_s": "204.8 became 89.1"
+    },
+}
 
 
 def rules_for(name):

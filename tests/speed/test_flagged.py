@@ -33,11 +33,12 @@ def test_the_demos_range_holds_the_ratio_that_we_measured(placed):
     assert (high / low) ** 2 < fastest / slowest
 
 
-@pytest.mark.parametrize("placing", ["", "-ncffn 30"])
-def test_mtps_range_covers_the_published_gains(placed, placing):
+# Where slow cores hold the FFNs, checking the drafts can use up the gain.
+@pytest.mark.parametrize(("placing", "least"), [("", 1.0), ("-ncffn 30", 0.99)])
+def test_mtps_range_covers_the_published_gains(placed, placing, least):
     line = f"{QWEN} -c 8k -np 1 -ngl all {placing}"
     _, low, high = gain_range(placed(f"{line} {MTP}"), placed(line), DESKTOP, 1000)
-    assert 1 < low < 1.65 < 2.46 < high < 4
+    assert least < low < 1.65 < 2.46 < high < 4
 
 
 def test_a_round_reads_the_output_for_each_draft(placed):

@@ -33,7 +33,7 @@ class Reply:
     text: str
     cached_tokens: int
     tokens: list[int]
-    log_probabilities: list[dict[int, float]]  # of the likeliest tokens, at each position, if listed
+    log_probabilities: list[dict[int, float]]  # of each position's likeliest tokens, if listed
 
 
 def ask(server: Server, turn: Turn, n_tokens: int) -> list[Reply]:
