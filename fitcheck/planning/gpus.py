@@ -117,7 +117,7 @@ def _key(text: str) -> tuple[str, int | None]:
 
 def gpu_names(text: str) -> list[str]:
     """Read `RTX 3090,RTX 3060`, `2x RTX 3090` or `RTX 3090 x2`."""
-    names = []
+    names: list[str] = []
     for entry in re.split(r"[,+](?!\s*\d+\s*gi?b)", text, flags=re.IGNORECASE):
         entry = re.sub(r"(?i)^(.+) \(?x ?([23])\)?\s*$", r"\2x \1", entry)  # x4 may be its link
         several = re.fullmatch(r"\s*([1-9]\d?)\s*x(.+)", entry, re.IGNORECASE)
