@@ -70,10 +70,22 @@ def token_ms(run, name, depth):
     return f"{ms:,.0f}" if ms >= 1 else f"{ms:.1f}"
 
 
-def times_stock(run, depth, field="round_ms", decimals=2):
-    ours, stock = (passes_ms(run, name, depth, field) for name in ("ffn", STOCK))
+def times_stock(run, depth, field="round_ms", decimals=2, ours="ffn"):
+    ours, stock = (passes_ms(run, name, depth, field) for name in (ours, STOCK))
     is_noise = min(ours) <= max(stock) and min(stock) <= max(ours)
     return f"{'~' * is_noise}{median(stock) / median(ours):.{decimals}f}x"
+
+
+def headline_passages():
+    run = saved("data/h200-lending-8b")
+    short, full = (
+        times_stock(run, depth, decimals=1, ours="lend") for depth in (SHORT_DEPTH, full_depth(run))
+    )
+    yield (
+        f"{MODELS['8b'][0]} generates **{short}** as fast as stock at {SHORT_DEPTH} tokens and "
+        f"**{full}** with its context full, *{run['label']}* on an "
+        f"{run['machine']['gpu'].removeprefix('NVIDIA ')} capped to {setting(run)[1]:,} MiB"
+    )
 
 
 def lending_passages():
@@ -131,7 +143,7 @@ def verdict_passages():
 
 
 CONDITIONS = "at equal VRAM, with generated weights, an f16 cache and one slot"
-SOURCES = [lending_passages, h200_passages, study_passages, verdict_passages]
+SOURCES = [headline_passages, lending_passages, h200_passages, study_passages, verdict_passages]
 
 
 def unknown_figures(text):

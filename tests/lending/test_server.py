@@ -119,6 +119,7 @@ def test_it_lends_again_on_waking(engine):
 @pytest.mark.parametrize(
     ("flags", "line"),
     [
+        ([], "I common_kv_lend: " + START_UP_LINE),
         (["--kv-lend", "auto"], "I common_kv_lend: " + START_UP_LINE),
         (["--kv-lend", "off"], None),
         (["--kv-lend", "auto", "-np", "2"], None),
