@@ -49,7 +49,8 @@ def test_saved_results_stand_beside_the_projects_under_a_conclusion(cli, tmp_pat
     # Half of the 3.27 and 0.57 times stock that the H200 measured.
     yours = "Yours (measured), the ordering alone: generation runs 1.63 times as fast at the"
     assert f"{yours} greatest depth and 0.29 times" in done.stdout
-    assert "project's (measured), the ordering alone: generation runs 2.38 to 3.27" in done.stdout
+    assert "project's (measured), the ordering alone: generation runs 2.38 to 3.58" in done.stdout
+    assert "project's (measured), with lending: generation runs 3.51 times" in done.stdout
     assert "Real GPUs timed, the ordering alone: A &lt;card&gt; and NVIDIA H200." in html
     assert "<card>" not in html
     assert "other machines?" not in summary
