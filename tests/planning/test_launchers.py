@@ -60,7 +60,9 @@ def line_of(path):
 
 def plan(*words):
     words = ["plan", *map(str, words), *MACHINE]
-    return CliRunner().invoke(build_app(["plan"]), words, catch_exceptions=False)
+    runner = CliRunner()
+    runner.mix_stderr = False  # as it always is from click 8.2 on
+    return runner.invoke(build_app(["plan"]), words, catch_exceptions=False)
 
 
 def placement(*words):
