@@ -70,8 +70,8 @@ def token_ms(run, name, depth):
     return f"{ms:,.0f}" if ms >= 1 else f"{ms:.1f}"
 
 
-def times_stock(run, depth, field="round_ms", decimals=2, ours="ffn"):
-    ours, stock = (passes_ms(run, name, depth, field) for name in (ours, STOCK))
+def times_stock(run, depth, field="round_ms", decimals=2, name="ffn"):
+    ours, stock = (passes_ms(run, each, depth, field) for each in (name, STOCK))
     is_noise = min(ours) <= max(stock) and min(stock) <= max(ours)
     return f"{'~' * is_noise}{median(stock) / median(ours):.{decimals}f}x"
 
@@ -79,7 +79,7 @@ def times_stock(run, depth, field="round_ms", decimals=2, ours="ffn"):
 def headline_passages():
     run = saved("data/h200-lending-8b")
     short, full = (
-        times_stock(run, depth, decimals=1, ours="lend") for depth in (SHORT_DEPTH, full_depth(run))
+        times_stock(run, depth, decimals=1, name="lend") for depth in (SHORT_DEPTH, full_depth(run))
     )
     yield (
         f"{MODELS['8b'][0]} generates **{short}** as fast as stock at {SHORT_DEPTH} tokens and "

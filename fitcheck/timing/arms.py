@@ -8,7 +8,7 @@ from fitcheck.engine.command_line import CommandLine
 from fitcheck.engine.flags import MODEL_FLAGS
 from fitcheck.engine.trial_flags import trial_line, with_config
 from fitcheck.errors import BadInputError
-from fitcheck.planning.limits import check_counts, check_implied_context
+from fitcheck.planning.limits import check_implied_context
 from fitcheck.planning.placed import Loan, place, spelt_for
 from fitcheck.planning.placement import layer_map
 from fitcheck.planning.request import Request, open_request
@@ -23,8 +23,7 @@ _MIN_CONTEXT = 512  # the method leaves the last 256 tokens of a context empty
 
 
 def make_arm(name: str, request: Request, depths: Iterable[int] = ()) -> tuple[Arm, Inspection]:
-    check_counts(request.line)  # the user's own arm may have changed them
-    check_implied_context(request.line, request.header)
+    check_implied_context(request.line, request.header)  # the user's own arm may have changed it
     if request.settings.projector:  # -hf or a URL brings one along, and the arm has neither
         request = request.with_("--mmproj", request.settings.projector)
     placed = place(request)
