@@ -173,11 +173,15 @@ class Query:
         others = [each for each in found if each is not launch]
         return cls([launch], others, words[1:], [], machine, quant, to)
 
-    def only_reply(self, work: Callable[[Request], Answer[Result]]) -> Reply[Result]:
+    @property
+    def only_launch(self) -> Launch:
         if len(self.asked) > 1:
             names = ", ".join(launch.name for launch in self.asked[:20])
             raise BadInputError(f"the file has {len(self.asked)} models; name one, of {names}")
-        return self.reply(self.asked[0], work)
+        return self.asked[0]
+
+    def only_reply(self, work: Callable[[Request], Answer[Result]]) -> Reply[Result]:
+        return self.reply(self.only_launch, work)
 
     def in_turn(self) -> list[Launch]:
         """Of models that stay loaded together, the small ones come first, and so stay whole."""

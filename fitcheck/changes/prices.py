@@ -102,8 +102,7 @@ class PriceList:
         return ChangeSearch(trials, trials.baseline.turn, is_patched, self.is_thorough)
 
     def _lossless(self, is_patched: bool, engine: Engine) -> list[Trial]:
-        search = self._search(is_patched, engine)
-        return search.run(UNPAID, search.with_own_settings())
+        return self._search(is_patched, engine).lossless()
 
     def _paid(self, ways: list[Combination], cheaper: list[Trial], engine: Engine) -> list[Trial]:
         return self._search(self.trials.baseline.is_patched, engine).run(ways, cheaper)

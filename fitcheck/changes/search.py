@@ -17,7 +17,6 @@ from fitcheck.changes.levers import Change, Cost, drafts_of
 from fitcheck.changes.trials import AS_GIVEN, Combination, Trial, Trials
 
 THRESHOLD = 1.03  # no change is offered or advised for a smaller gain
-_PRECISION = 1.01  # of the search itself: what could gain less is not worth a test load
 
 LOSSLESS: tuple[Cost, ...] = ("nothing", "convenience")
 UNPAID: Sequence[Combination] = (frozenset(),)
@@ -30,12 +29,16 @@ class ChangeSearch:
     is_patched: bool
     is_thorough: bool = False  # then no bound spares a trial
     enough_s: float = 0  # a time that needs no bettering
+    precision: float = 1.01  # what could gain less is not worth a test load
 
     def with_own_settings(self) -> list[Trial]:
         """The trials that change only the placement, and flags that waste memory."""
         alone = ([change] for change in self.trials.changes if change.role == "alone")
         known = [trial for changes in ([AS_GIVEN], *alone) for trial in self._try(changes)]
         return self.run(UNPAID, known, ("nothing",))
+
+    def lossless(self) -> list[Trial]:
+        return self.run(UNPAID, self.with_own_settings())
 
     def run(
         self,
@@ -86,7 +89,7 @@ class ChangeSearch:
     def _is_worth_trying(self, bound_s: float, found: list[Trial]) -> bool:
         if self.enough_s:
             return bound_s <= self.enough_s < self._least_s(found)
-        return bound_s * _PRECISION < self._least_s(found)
+        return bound_s * self.precision < self._least_s(found)
 
     def _limit_s(self, trials: Iterable[Trial]) -> float:
         return self.enough_s or THRESHOLD * self._least_s(trials)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fitcheck.engine import Inspection
 from fitcheck.fit.placement import Placement
 from fitcheck.speed.hardware import Hardware, Part
 from fitcheck.speed.model import Speed
@@ -21,6 +22,16 @@ def listed(parts: Sequence[str]) -> str:
 def generation_with_range(speed: Speed) -> str:
     low, high = map(figure, speed.tg_range)
     return f"{figure(speed.tg)} ({low}-{high})"
+
+
+def context_cut(loaded: Inspection) -> Iterator[str]:
+    """For a command without -c."""
+    if loaded.sequence_context < loaded.trained_context:
+        yield (
+            f"--fit cut the context from {loaded.trained_context:,} to "
+            f"{loaded.sequence_context:,} tokens, as it does before moving any weight. "
+            "Pass -c to choose it, such as -c 32k."
+        )
 
 
 def card_lines(placement: Placement) -> Iterator[str]:

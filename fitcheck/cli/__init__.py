@@ -4,7 +4,6 @@ import importlib
 import io
 import os
 import pkgutil
-import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -18,6 +17,7 @@ from fitcheck.base.errors import ErrorKind, FitcheckError, shown
 from fitcheck.base.redaction import note_secrets
 from fitcheck.base.typed import fault_in, not_utf8
 from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE, join_units, print_json
+from fitcheck.programs.handover import unwind_on_signals
 
 SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
 _EXIT_BUG = 70  # EX_SOFTWARE; Python's own status is 1, which here means "no"
@@ -61,10 +61,7 @@ def build_app(names: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    # Unwind as on Ctrl-C, so that locks and scratch files go too.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    unwind_on_signals()
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed, as by 2>&-
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115, PTH123
@@ -122,7 +119,7 @@ def _refuse(message: str, kind: ErrorKind) -> NoReturn:
 
 
 def _print_refusal(message: str, kind: ErrorKind) -> None:
-    if "--json" in sys.argv and sys.argv[1] != "exec":
+    if "--json" in sys.argv and sys.argv[1] not in ("exec", "serve"):
         print_json(Refusal(error=message, error_kind=kind))
 
 

@@ -1,4 +1,3 @@
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,10 +6,11 @@ import typer
 
 from fitcheck.base.errors import BadInputError
 from fitcheck.cli.machine import NO_PREDICTION, with_machine
-from fitcheck.engine.installed import PROGRAMS, program_path, users_environment
+from fitcheck.engine.installed import PROGRAMS, program_path, simulating
 from fitcheck.fit.rig import Machine
 from fitcheck.flags.table import spellings_of
 from fitcheck.models.files import builtin_name, find_model
+from fitcheck.programs.handover import become
 
 PARSING = {"allow_interspersed_args": False}
 _REFUSED = NO_PREDICTION | {
@@ -47,8 +47,7 @@ def command(
     for index, word in enumerate(words[1:], start=1):
         if words[index - 1] in model_flags:
             words[index] = ",".join(_file_for(model, program) for model in word.split(","))
-    path = program_path(program, cards)
-    os.execve(path, [str(path), *words], users_environment(cards))
+    become(program_path(program, cards), words, simulating(cards))
 
 
 def _file_for(model: str, program: str) -> str:

@@ -21,7 +21,12 @@ _SETTING = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=")  # as in llama.cpp's common/
 _ROUTERS_SECTION = re.compile(r"(?ms)^\[(?![ \t]*(\*|default)\]).*?(?=^\[|\Z)")
 
 _copies = ExitStack()
-atexit.register(_copies.close)
+
+
+@atexit.register
+def remove_copies() -> None:
+    _copies.close()
+    _home_with.cache_clear()
 
 
 def users_file() -> Path:

@@ -63,8 +63,16 @@ def overlaid(environment: Mapping[str, str], variables: Variables) -> dict[str, 
 
 
 def users_environment(cards: Sequence[Card] = ()) -> dict[str, str]:
-    env = {**os.environ, "GGML_NO_BACKTRACE": "1"}
-    if cards:
-        env.pop("GGML_BACKEND_PATH", None)
-        env |= {"FITCHECK_SIM_CARDS": backend_setting(cards), "FITCHECK_LIB_DIR": str(lib_dir())}
-    return env
+    return overlaid({**os.environ, "GGML_NO_BACKTRACE": "1"}, simulating(cards))
+
+
+def simulating(cards: Sequence[Card]) -> Variables:
+    """What a program needs to find these cards, and no others."""
+    if not cards:
+        return NO_VARIABLES
+    return {
+        "FITCHECK_SIM_CARDS": backend_setting(cards),
+        "FITCHECK_LIB_DIR": str(lib_dir()),
+        "GGML_BACKEND_PATH": None,
+        "GGML_NO_BACKTRACE": "1",
+    }

@@ -68,6 +68,10 @@ class RamUse:
         return sum(self.parts_bytes.values())
 
     @property
+    def excess_bytes(self) -> int:
+        return max(0, self.total_bytes - self.installed_bytes)
+
+    @property
     def further_chat_bytes(self) -> int:
         """What each further slot adds while it is in use."""
         return self.checkpoints * self.checkpoint_bytes
@@ -88,7 +92,7 @@ class RamUse:
 
         Checkpoints give way first, down to a few. Then the prompt cache does, and then the rest.
         """
-        if self.total_bytes <= self.installed_bytes or self.left_bytes < 0:
+        if not self.excess_bytes or self.left_bytes < 0:
             return []
         checkpoints = self.checkpoints
         if self.checkpoint_bytes:

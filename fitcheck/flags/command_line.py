@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import PurePath
 from typing import Self
 
-from fitcheck.base.errors import BadInputError
+from fitcheck.base.errors import BadInputError, FitcheckError
 from fitcheck.base.typed import check_value, fault_in
 from fitcheck.base.units import MIB, is_size_unit, parse_count, parse_size_bytes
 from fitcheck.engine.results import Option
@@ -39,6 +39,14 @@ _LONG_SPELLINGS = {"-dio": "--direct-io", "-ndio": "--no-direct-io"}
 # llama.cpp knows these only to refuse them. Each now has a flag for each kind of speculation.
 _DRAFT_BOUNDS = {"--draft-max": "n-max", "--draft-min": "n-min"}
 _SCALED_FLAGS = ("--lora-scaled", "--control-vector-scaled")
+_SIZE_OPTIONS = (
+    *(Option(flags, [], [], 1, True) for flags in (["-c", "--ctx-size"], ["-fitc", "--fit-ctx"])),
+    *(
+        Option(flags, [], [], 1, True)
+        for flags in (["-b", "--batch-size"], ["-ub", "--ubatch-size"])
+    ),
+    Option(["-fitt", "--fit-target"], [], [], 1, False),
+)
 
 
 @dataclass(frozen=True)
@@ -216,6 +224,25 @@ def split(words: Sequence[str]) -> Iterator[tuple[Option | None, list[str]]]:
         if equals:
             pending.appendleft(attached)
         yield option, [flag, *(pending.popleft() for _ in range(option.n_values) if pending)]
+
+
+def spelt_out(words: Sequence[str]) -> list[str]:
+    """Words that `parse` may refuse, for llama-server to judge, with -m and 64k written out."""
+    try:
+        options = server_options()
+    except (FitcheckError, OSError):  # llama.cpp cannot be asked
+        options = {flag: option for option in _SIZE_OPTIONS for flag in option.flags}
+    pending, spelt, is_in_step = deque(words), list[str](), True
+    while pending:
+        is_model = is_in_step and not pending[0].startswith("-") and "-m" not in spelt
+        rest = deque(pending)
+        try:
+            spelt += ["-m", rest.popleft()] if is_model else _take_argument(options, rest).words
+            pending, is_in_step = rest, True
+        except BadInputError:
+            spelt.append(pending.popleft())
+            is_in_step = False  # the next word may be this one's value
+    return spelt
 
 
 def _with_hyphens(flag: str) -> str:

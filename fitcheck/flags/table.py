@@ -13,6 +13,7 @@ from fitcheck.engine.client import Engine
 from fitcheck.engine.results import Option
 
 MODEL_FLAGS = ("-m", "-hf", "-hff", "-mu")
+FETCHING_FLAGS = ("-hf", "-mu", "-mmu", "-hfd")
 OVERRIDE_FLAGS = ("-ot", "-cmoe", "-ncmoe", "-ncffn")
 PLACEMENT_FLAGS = ("-ngl", "-ts", *OVERRIDE_FLAGS, "-fit")  # each keeps --fit from placing
 SPECULATION_FLAGS = ("--spec-type", "--spec-default", "-md", "-hfd")

@@ -17,6 +17,7 @@ from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine, split
 from fitcheck.flags.resolve import resolve, variable_arguments
 from fitcheck.flags.table import (
+    FETCHING_FLAGS,
     INERT_FLAGS,
     LOADED_FILE_FLAGS,
     LOCAL_FILE_FLAGS,
@@ -41,7 +42,6 @@ _SETS_UP_THE_SERVER = re.compile(rf"LLAMA_ARG_|{_SETS_UP_GGML.pattern}|{_CHOOSES
 _OF_THE_BACKEND = re.compile(
     r"(GGML|CUDA|HIP|HSA|ROCR|RADV|ZES?|ONEAPI|OMP)_\w+|LD_LIBRARY_PATH|LLAMA_CACHE"
 )
-_FETCHING_FLAGS = ("-hf", "-hfd", "-mu", "-mmu")
 
 Result = TypeVar("Result")
 
@@ -91,7 +91,7 @@ class Pasted:
         self, rig: Rig, args: Sequence[str], program: str, shell: type[Script]
     ) -> Invocation:
         spelt = self.spelt(split(args), shell.syntax, shell.spelling, shell.is_windows)
-        if self.login_file and set(args) & set(_FETCHING_FLAGS):
+        if self.login_file and set(args) & set(FETCHING_FLAGS):
             spelt.variables["HF_TOKEN"] = Word(shell.first_line_of(self.login_file))
         start = self.start(rig, program, shell.syntax, shell.spelling, shell.is_windows)
         return replace(spelt, words=[*start, *spelt.words])
@@ -132,7 +132,7 @@ class Pasted:
             ]
             if len(said) == len(words):
                 spelt.words.extend(said)
-            elif option and set(option.flags) & set(_FETCHING_FLAGS):
+            elif option and set(option.flags) & set(FETCHING_FLAGS):
                 raise BadInputError(
                     f"{syntax} cannot say {restored[-1].references[0]} in {words[0]}"
                 )
@@ -174,7 +174,13 @@ class Pasted:
         return msgspec.convert(walked(msgspec.to_builtins(result)), type(result))
 
 
-def read_launch(launch: Launch, outer: Mapping[str, str], replacing: Sequence[str] = ()) -> Pasted:
+def read_launch(
+    launch: Launch,
+    outer: Mapping[str, str],
+    replacing: Sequence[str] = (),
+    *,
+    may_route: bool = False,
+) -> Pasted:
     """The flags in `replacing` take the place of the launch's own."""
     if launch.problem:
         raise BadInputError(launch.problem)
@@ -230,7 +236,7 @@ def read_launch(launch: Launch, outer: Mapping[str, str], replacing: Sequence[st
     line = resolve(
         [*words, *replacing], inherited | {n: str(v) for n, v in rest.items() if not v.missing}
     )
-    if line.has("--models-dir") and not line.has(*MODEL_FLAGS):
+    if line.has("--models-dir") and not (may_route or line.has(*MODEL_FLAGS)):
         raise BadInputError("--models-dir names no one model, and no folder that has any")
 
     cards = {

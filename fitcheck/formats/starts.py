@@ -50,6 +50,10 @@ _RESETS_VARIABLES = re.compile(r"\benv (-i|-)(?!\S)|\bsudo(?!\S)(?!.* (-\w*E|--p
 _SYSTEMDS_LIMIT = re.compile(r"Memory(?:Max|High|Limit)=(\S+)")
 _NAMES_A_MODEL = ("-m", "--model", "-hf", "--hf-repo", "--models-preset")
 _READ_BY_LLAMA_CPP = re.compile("^(LLAMA_ARG|LLAMA_API|GGML|LD)_|_DEVICES$|^HF_TOKEN$")
+_PLANS_ITSELF = (
+    "it starts `fitcheck serve`, which plans by itself; add --dry-run to that command to see "
+    "what it runs, or give its model and flags to this one"
+)
 _MAX_WRAPPING_WORDS = 64
 _MAX_SHELLS = 4  # inside one another
 _MAX_WAYS = 64  # that are tried in search of a start, and again behind each unknown condition
@@ -245,11 +249,13 @@ def _started_by(
     path = Path(command.folder or "", from_windows(word))
     if its_shell := _shell_of_file(path, is_named_by_path="/" in word and not is_server(word)):
         script = read_beside(path)
-        if not re.search("(?i)llama|kobold", script):
+        if not re.search("(?i)llama|kobold|fitcheck", script):
             return []
         return in_text(script, its_shell, command, run, path.absolute(), depth + 1)
     if _OTHER_TOOL.fullmatch(name) and not run.root:
         raise BadInputError(f"{name}: fitcheck reads only llama-server's command lines")
+    if name == "fitcheck" and rest[:1] == ["serve"] and run.root:
+        return [_launch(command, Launch(rest[1:], (word, rest[0]), problem=_PLANS_ITSELF), run)]
     if name == "llama" and rest[:1] in (["serve"], ["server"]):
         return [_launch(command, Launch(rest[1:], (word, rest[0])), run)]
     if (is_server(word) and not is_named) or _is_unnamed_server(word, rest):

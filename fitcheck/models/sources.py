@@ -16,6 +16,7 @@ from fitcheck.base.errors import BadInputError, FitcheckError, naming
 from fitcheck.engine import Engine
 from fitcheck.engine.results import Settings
 from fitcheck.flags.command_line import CommandLine
+from fitcheck.flags.table import FETCHING_FLAGS
 from fitcheck.models import hub
 from fitcheck.models.files import find_model, is_url, public_url, shard_names, shards
 from fitcheck.models.partial import unfinished_blob, unfinished_download
@@ -26,8 +27,7 @@ _PARALLEL_FETCHES = 4
 _PARTIAL = "is only partly downloaded"
 
 _FILE_FLAGS = ("-m", "--mmproj", "-md")
-_REMOTE_FLAGS = ("-hf", "-mu", "-mmu", "-hfd")
-_CHOOSING_FLAGS = (*_FILE_FLAGS, *_REMOTE_FLAGS, "-hff", "--mmproj-auto", "--spec-type")
+_CHOOSING_FLAGS = (*_FILE_FLAGS, *FETCHING_FLAGS, "-hff", "--mmproj-auto", "--spec-type")
 _CHOOSES_REPO = re.compile(r"--(?!spec-).+-(default|spec)")  # such as --fim-qwen-7b-default
 
 
@@ -47,9 +47,9 @@ class Located:
         """For a test load."""
         if not self.files:
             return line.for_engine
-        own = line.without(*self.files, *_REMOTE_FLAGS, "-hff", "-hft").for_engine
+        own = line.without(*self.files, *FETCHING_FLAGS, "-hff", "-hft").for_engine
         paths = [word for flag, file in self.files.items() for word in (flag, str(file.path))]
-        blanks = [word for flag in _REMOTE_FLAGS for word in (flag, "")]  # against their variables
+        blanks = [word for flag in FETCHING_FLAGS for word in (flag, "")]  # against their variables
         return [*own, *paths, *blanks, *self.implied]
 
     def in_users_terms(self, message: str) -> str:
@@ -83,7 +83,7 @@ class Sources:
 
     def adopt(self, engine: Engine, line: CommandLine) -> CommandLine:
         """The line with its files found, and each address behind the flag that takes it."""
-        line = _with_addresses(line)
+        line = with_addresses(line)
         overridden = {"-m": ("-hf", "-mu"), "--mmproj": ("-mmu",), "-md": ("-hfd",)}
         for flag in _FILE_FLAGS:
             if (text := line.value(flag)) is None or line.has(*overridden[flag]):
@@ -100,7 +100,7 @@ class Sources:
     def locate(self, engine: Engine, line: CommandLine) -> Located:
         named = {flag: self._stand_ins.get(line.value(flag) or "") for flag in _FILE_FLAGS}
         files = {flag: source for flag, source in named.items() if source}
-        if not line.has(*_REMOTE_FLAGS):
+        if not line.has(*FETCHING_FLAGS):
             return Located(files)
         if (key := tuple(line.only(*_CHOOSING_FLAGS).words)) not in self._located:
             remote = self._remote(line, engine.resolve(line.for_engine))
@@ -306,7 +306,7 @@ class Sources:
         return self._fetcher
 
 
-def _with_addresses(line: CommandLine) -> CommandLine:
+def with_addresses(line: CommandLine) -> CommandLine:
     for flag in ("-m", "-hf", "-mu"):
         if (words := hub.flags_for(line.value(flag) or "")) and words != [flag, line.value(flag)]:
             line = line.without(flag).with_(*words)

@@ -14,7 +14,7 @@ from fitcheck.fit.rig import Machine
 from tests.builds import starts_of, stock_build
 
 COMMANDS = {
-    **{name: [] for name in ("plan", "advise", "bench", "cost", "tune", "headroom")},
+    **{name: [] for name in ("plan", "advise", "bench", "cost", "tune", "headroom", "serve")},
     **{"calibrate": [], "matrix": [], "report": ["--out", "out"], "exec": ["llama-server"]},
 }
 OPTIONS = [f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(Machine)]

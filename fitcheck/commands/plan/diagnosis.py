@@ -130,7 +130,7 @@ def _bus(request: Request, loaded: Inspection) -> Iterator[Problem]:
 
 def _host_ram(request: Request, loaded: Inspection) -> Iterator[Problem]:
     ram = RamUse.of(request, loaded)
-    if (missing_bytes := ram.total_bytes - ram.installed_bytes) <= 0:
+    if not (missing_bytes := ram.excess_bytes):
         return
     needs = ", ".join(f"{mib(size)} for {part}" for part, size in ram.parts_bytes.items() if size)
     when = "once it has been in use for a while, " if ram.left_bytes >= 0 else ""

@@ -7,6 +7,7 @@ import msgspec
 
 from fitcheck.base.notes import Note, NoteKind, note_fields, noted
 from fitcheck.base.units import GIB
+from fitcheck.changes.text import context_cut
 from fitcheck.engine import Inspection
 from fitcheck.fit.placed import Placed, command_notes
 from fitcheck.fit.placement import Placement
@@ -48,12 +49,8 @@ def plan_of(ours: Placed, stock: Placed, notes: Sequence[Note] = ()) -> Plan:
 
 
 def _notes(request: Request, loaded: Inspection) -> Iterator[str]:
-    if request.settings.context == 0 and loaded.sequence_context < loaded.trained_context:
-        yield (
-            f"--fit cut the context from {loaded.trained_context:,} to "
-            f"{loaded.sequence_context:,} tokens, as it does before moving any weight. "
-            "Pass -c to choose it, such as -c 32k."
-        )
+    if request.settings.context == 0:
+        yield from context_cut(loaded)
     if request.settings.context and loaded.sequence_context > loaded.trained_context + 256:
         yield (
             f"This model was trained for {loaded.trained_context:,} tokens, and llama-server ends "

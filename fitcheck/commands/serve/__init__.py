@@ -1,0 +1,1 @@
+"""`serve`: choose the changes that lose nothing, and start llama-server with them."""
