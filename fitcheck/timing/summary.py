@@ -102,18 +102,19 @@ class Comparison(Struct, frozen=True):
     context: int
     crossover_depth: int | None  # from here on the arm is faster; 0 if always, None if never
     generation: dict[int, Ratio | None]  # by depth
-    prefill: dict[int, Ratio | None]
+    prefill: dict[int, Ratio | None]  # null in the host's share, as prefill runs on the card
     step: dict[int, Ratio | None]  # an agent's: 875 tokens read and 214 written
 
 
 def comparisons(results: Results) -> list[Comparison]:
+    has_card = results.label == "measured"
     return [
         Comparison(
             arm.name,
             arm.context,
             crossover_depth(arm, stock),
             generation={depth: ratio(arm, stock, depth) for depth in arm.depths},
-            prefill={depth: ratio(arm, stock, depth, "prefill") for depth in arm.depths},
+            prefill={d: ratio(arm, stock, d, "prefill") if has_card else None for d in arm.depths},
             step={depth: ratio(arm, stock, depth, "step") for depth in arm.depths},
         )
         for arm in results.arms

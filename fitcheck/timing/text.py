@@ -35,6 +35,11 @@ def is_host_share(results: Results) -> bool:
     return results.label == "measured, host share"
 
 
+def phases_of(results: Results) -> tuple[Phase, ...]:
+    """Prefill runs on the card, so the host's share of it says nothing of its speed."""
+    return ("generation",) if is_host_share(results) else ("generation", "prefill")
+
+
 def arm_name(arm: Arm) -> str:
     return f"{arm.name} (stock)" if arm.base_name == STOCK else arm.name
 
@@ -113,12 +118,7 @@ def sections(results: Results) -> list[Section]:
     if results.kind == "map":
         return [_map(results)]
     step = [_speeds(results, "step")] if results.times_step else []
-    return [
-        _placements(results),
-        *step,
-        _speeds(results, "generation"),
-        _speeds(results, "prefill"),
-    ]
+    return [_placements(results), *step, *(_speeds(results, each) for each in phases_of(results))]
 
 
 def figure_text(value: float) -> str:
@@ -245,7 +245,7 @@ def _speeds(results: Results, phase: Phase) -> Section:
         caption(results),
         ["Arm", *(f"Depth {depth:,}" for depth in depths)],
         rows,
-        [*notes, *(caveats(results) if phase == "prefill" else [])],
+        [*notes, *(caveats(results) if phase == phases_of(results)[-1] else [])],
     )
 
 

@@ -8,6 +8,7 @@ import pytest
 from fitcheck import BadInputError
 from fitcheck.evidence.report import charts, page
 from fitcheck.timing.results import load
+from fitcheck.timing.summary import comparisons
 from fitcheck.timing.text import sections
 from tests.flow import FIXTURES, holds
 
@@ -92,3 +93,25 @@ def test_names_stay_text_in_the_page_the_summary_and_the_chart():
     assert 'src="data:image/png;base64,' in html
     assert r"\<script\>x\</script\> \| \[a\](b)" in markdown
     assert r"| \<b\>\| |" in markdown
+
+
+@pytest.mark.parametrize(
+    "path",
+    [DATA / "step-host-27b.json", DATA / "h200-depth-8b.json", FIXTURES / "tune_format_1.json"],
+    ids=lambda path: path.name,
+)
+def test_only_a_real_card_has_a_figure_for_prefill(path):
+    results = load(path)
+    tables = page.measurement(results, "yours").sections
+    panels = [axes for _, figure in charts.figures(results) for axes in figure.axes]
+    headings = {
+        "tables": [text for table in tables for text in (table.title, *table.headings)],
+        "charts": [axes.get_title() + axes.get_ylabel() for axes in panels],
+    }
+    has_card = results.label == "measured"
+    for texts in headings.values():
+        assert "generation" in " ".join(texts).lower()
+        assert ("prefill" in " ".join(texts).lower()) == has_card
+    assert all(any(each.prefill.values()) == has_card for each in comparisons(results))
+    notes = [note for table in tables for note in table.notes]
+    assert any("no real machine's speed" in note for note in notes) != has_card

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 from fitcheck.base.sections import Section
 from fitcheck.commands.tune.tuner import SWEEPS, arms_of, turn_s, verdict, winner
 from fitcheck.timing.results import Arm, Results, Sweep
-from fitcheck.timing.text import caption, caveats, is_host_share, speed, spread_text, unit
+from fitcheck.timing.text import (
+    caption,
+    caveats,
+    is_host_share,
+    phases_of,
+    speed,
+    spread_text,
+    unit,
+)
 from fitcheck.timing.timer import turns
 
 _STEADY_RATIO = 1.25  # of a setting's slowest pass to its fastest
@@ -42,8 +50,7 @@ def tuning_sections(results: Results) -> list[Section]:
         "Setting",
         "MiB left free",
         "MiB on the CPU",
-        f"Prefill, {unit(results)}",
-        f"Generation, {unit(results)}",
+        *(f"{phase.capitalize()}, {unit(results)}" for phase in phases_of(results)),
         "Turn, host s" if is_host_share(results) else "Turn, s",
     ]
     rows: list[list[str]] = []
@@ -95,10 +102,9 @@ def _mark(results: Results, arm: Arm, best: Arm | None) -> str:
 def _row(results: Results, arm: Arm, mark: str = "") -> list[str]:
     planned = [f"{arm.free_mib - arm.vram_mib:,.0f}", f"{arm.cpu_weights_mib:,.0f}"]
     if not (seconds := turn_s(results, arm)):
-        return [arm.name, *planned, "-", "-", why_untimed(arm)]
-    prefill = speed(results, arm, arm.depths[0], "prefill")
-    generation = speed(results, arm, arm.depths[0], "generation")
-    return [arm.name + mark, *planned, *map(spread_text, (prefill, generation, seconds))]
+        return [arm.name, *planned, *("-" for _ in phases_of(results)), why_untimed(arm)]
+    speeds = [speed(results, arm, arm.depths[0], phase) for phase in phases_of(results)]
+    return [arm.name + mark, *planned, *map(spread_text, (*speeds, seconds))]
 
 
 def _conclusion(results: Results) -> str:

@@ -22,6 +22,7 @@ from fitcheck.timing.text import (
     caption,
     figure_text,
     is_host_share,
+    phases_of,
     speed,
     unit,
 )
@@ -44,7 +45,6 @@ _MARKS = {
     ".": ("layer and its cache on the CPU", _STOCK),
 }
 _WINNER, _OTHER = "#0072b2", "#bbbbbb"
-_PHASES: tuple[Phase, ...] = ("generation", "prefill")
 
 
 def pictures(results: Results) -> dict[str, bytes]:
@@ -125,11 +125,11 @@ def _costs(results: Results) -> Figure:
 def _curves(results: Results) -> Figure:
     by_depth = results.kind == "depth"
     title = "speed as the cache fills" if by_depth else "speed with the context full, refitted"
-    figure, panels = _frame(results, title, 2)
+    phases = phases_of(results)
+    figure, panels = _frame(results, title, len(phases))
     names = list(dict.fromkeys(arm.name for arm in results.arms))
     if by_depth and {"ffn", STOCK} <= set(names):
         names = [name for name in _CURVES if name in names]  # the others have a chart of their own
-    phases: tuple[Phase, ...] = ("generation", "prefill")
     for axes, phase in zip(panels, phases, strict=True):
         for name in names:
             _curve(axes, results, [arm for arm in results.arms if arm.name == name], phase)
@@ -228,7 +228,8 @@ def draw_sweeps(results: Results) -> Figure:
     moved = "--n-cpu-moe" if results.tuning.has_experts else "FFNs on the CPU"
     titles = {"placement": f"1. {moved}", "threads": "2. threads", "ubatch": "3. -ub"}
     sweeps = [sweep for sweep in SWEEPS[:-1] if in_order(results, sweep)]
-    figure = Figure(figsize=(10, 6), layout="constrained")
+    phases = phases_of(results)
+    figure = Figure(figsize=(10, 2 + 2 * len(phases)), layout="constrained")
     better = "lower" if is_host_share(results) else "higher"
     figure.suptitle(f"{results.model}: tuning, {better} is better", fontweight="bold")
     footer = (
@@ -237,11 +238,13 @@ def draw_sweeps(results: Results) -> Figure:
     )
     figure.supxlabel(footer + textwrap.fill(caption(results), 135), fontsize="small")
     widths = [len(in_order(results, sweep)) for sweep in sweeps]
-    rows = figure.subplots(2, len(sweeps), sharey="row", width_ratios=widths, squeeze=False)
-    for phase, panels in zip(_PHASES, rows, strict=True):
+    rows = figure.subplots(
+        len(phases), len(sweeps), sharey="row", width_ratios=widths, squeeze=False
+    )
+    for phase, panels in zip(phases, rows, strict=True):
         for sweep, axes in zip(sweeps, panels, strict=True):
             _sweep_panel(axes, results, sweep, phase)
-            axes.set_title(titles[sweep] if phase == _PHASES[0] else "")
+            axes.set_title(titles[sweep] if phase == phases[0] else "")
         panels[0].set_ylabel(f"{phase.capitalize()}\n{unit(results)}")
     return figure
 

@@ -146,6 +146,8 @@ def _limits(evidence: ReportSources, curves: Sequence[_Contrast]) -> Iterator[st
     for arm, called in _ARMS.items():
         cards = sorted({curve.results.machine.gpu for curve in real if curve.arm.name == arm})
         yield f"Real GPUs timed, {called}: {' and '.join(cards) or 'none'}."
+    if any(curve.whose == OURS and curve.arm.name == LEND for curve in real):
+        yield "The project's card is a capped server card: a desktop gains less from lending."
     own = evidence.results.get(YOURS, [])
     if not any(results.label == "measured" for results in own):
         yield "None of your own timings here is from a real GPU." if own else "You timed nothing."
