@@ -9,12 +9,13 @@ import re
 import sys
 
 from fitcheck.base.console import silent
+from fitcheck.base.needs import announce
 from fitcheck.fit.rig import Machine, Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import WITH_LENDING
 from fitcheck.programs.server import serve
 from fitcheck.timing.arms import make_arm, open_timed
-from fitcheck.timing.campaign import label_of, weights_file
+from fitcheck.timing.campaign import label_of, weights_file, weights_to_write
 from fitcheck.timing.timer import filler
 
 _CHANGE = re.compile(r"KV capacity (\d+) -> (\d+) cells.* took ([\d.]+) ms")
@@ -29,6 +30,7 @@ def main() -> None:
     rig = Rig.of(Machine(vram=options.vram, cap=options.cap))
     with open_timed(rig, CommandLine.parse([*words, *WITH_LENDING])) as request:
         arm, _ = make_arm("lend", request)
+        announce(writes=weights_to_write(request))
         model = weights_file(request, silent)
         request.engine.close()
         # Copies of the chat to the host would lengthen the fill, and so flatter the share.

@@ -25,9 +25,13 @@ def file_identity(path: Path) -> tuple[str, int, int]:
     return str(path.absolute()), stat.st_size, stat.st_mtime_ns
 
 
+def cache_path(kind: str, key: object, name: str) -> Path:
+    return cache_dir().absolute() / f"{kind}-{digest(key)}" / name
+
+
 def cached(kind: str, key: object, name: str, write: Callable[[Path], None]) -> Path:
     """The file or folder that `write` makes for this `key`. It appears whole or not at all."""
-    path = cache_dir().absolute() / f"{kind}-{digest(key)}" / name
+    path = cache_path(kind, key, name)
     if not path.exists():
         with scratch(cache_dir()) as folder:
             write(folder / name)

@@ -56,7 +56,7 @@ def command(
 ) -> None:
     """Time this machine and save a profile, which narrows the range of predictions.
 
-    It takes under 2 minutes and 2 GB of disk while it runs. Keep the machine otherwise idle.
+    It first says how much time and disk it takes. Keep the machine otherwise idle.
 
     \b
     Example:

@@ -8,6 +8,7 @@ from fitcheck.base.console import console, progress_bar
 from fitcheck.base.errors import BadInputError
 from fitcheck.base.files import write_together
 from fitcheck.base.locks import claimed
+from fitcheck.base.needs import announce
 from fitcheck.cli.machine import NO_PREDICTION, with_machine
 from fitcheck.cli.measuring import Passes, Quick, read_command, resumable
 from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
@@ -24,7 +25,8 @@ from fitcheck.timing.campaign import Question
 from fitcheck.timing.results import Results, find_results, load
 
 PARSING = LLAMA_FLAGS
-_PARTS = ("bench", "cost", "matrix", "study", "ours")
+_RUN_PARTS = ("bench", "cost", "matrix")
+_PARTS = (*_RUN_PARTS, "study", "ours")
 _DEFAULT_MODEL = ["qwen3.8-27b-ud-q4_k_m", "-c", "61440"]
 
 
@@ -91,6 +93,11 @@ def command(
     out.mkdir(parents=True, exist_ok=True)
     if not saved:
         rig, pasted = read_command(stated, words or _DEFAULT_MODEL)
+        if parts := [part for part in _RUN_PARTS if part not in skipped]:
+            announce(
+                f"This runs {', then '.join(parts)}, which for a large model takes many minutes. "
+                "With --results, it runs nothing."
+            )
         depth = Question("depth", passes=passes, quick=quick, out=out / "results" / "depth.json")
         costs = Question("cost", passes=passes, quick=quick, out=out / "results" / "cost.json")
         with resumable() as progress:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fitcheck.base.console import Progress
 from fitcheck.base.errors import BadInputError, FitcheckError
+from fitcheck.base.needs import announce
 from fitcheck.base.redaction import note_secrets
 from fitcheck.base.typed import words_of
 from fitcheck.base.units import MIB, to_mib
@@ -20,7 +21,14 @@ from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import MODEL_FLAGS, WITH_LENDING, WITH_MTP
 from fitcheck.programs.builds import can_lend
 from fitcheck.timing.arms import make_arm, needed_bytes, open_timed
-from fitcheck.timing.campaign import Campaign, Question, for_arms, require_ram, weights_file
+from fitcheck.timing.campaign import (
+    Campaign,
+    Question,
+    for_arms,
+    require_ram,
+    weights_file,
+    weights_to_write,
+)
 from fitcheck.timing.results import LEND, MTP, STOCK, Arm, Method, RealMemory, Results
 from fitcheck.timing.timer import full_depth
 
@@ -57,6 +65,7 @@ def bench(question: Question, rig: Rig, line: CommandLine, progress: Progress) -
             campaign.save()
         for arm in campaign.results.arms if question.kind == "memory" else []:
             if not (arm.real_memory or arm.failure):
+                announce(writes=weights_to_write(given))
                 _check_memory(campaign.request, weights_file(given, progress), arm)
                 campaign.save()
         campaign.take_turns()

@@ -13,11 +13,12 @@ from rich.console import Console
 
 from fitcheck.base.console import Progress, table
 from fitcheck.base.errors import FitcheckError
+from fitcheck.base.needs import announce
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.models.spec import Spec, TensorGroup, Value
-from fitcheck.models.weights import generated
+from fitcheck.models.weights import generated, unwritten_bytes
 from fitcheck.speed.coefficients import FITTED
 from fitcheck.speed.fitting import Observation, calibrate
 from fitcheck.speed.hardware import Factor, Hardware, Rate, known_hardware
@@ -75,6 +76,7 @@ def measure_profile(rig: Rig, progress: Progress) -> Profile:
         probes["all on the card"] = (["-ngl", "all"], [_SHALLOW, _DEEP])
 
     label = label_of(rig)
+    _announce("This takes about 2 minutes.", [layer_types])
     with _probe_request(rig, layer_types) as request:
         machine = machine_of(request)
         observations = list(_observe(request, probes, progress))
@@ -90,6 +92,10 @@ def measure_profile(rig: Rig, progress: Progress) -> Profile:
 
 def measure_types(rig: Rig, progress: Progress) -> dict[str, float]:
     """Weights a second on one thread, by type: the source of `TENSOR_TYPES`."""
+    _announce(
+        f"This times {len(TENSOR_TYPES)} models, which takes several minutes.",
+        [[name] * 2 for name in TENSOR_TYPES],
+    )
     rates = {}
     for name in TENSOR_TYPES:
         with _probe_request(rig, [name] * 2) as request:
@@ -97,6 +103,12 @@ def measure_types(rig: Rig, progress: Progress) -> dict[str, float]:
             (seen,) = _observe(request.with_("-t", "1"), probes, progress)
         rates[name] = 2 * FFN_WEIGHTS * seen.tg
     return rates
+
+
+def _announce(duration: str, models: Sequence[Sequence[str]]) -> None:
+    """The models, each given by the types of its FFNs, are on the disk one at a time."""
+    size_bytes = max(unwritten_bytes(_spec(ffn_types)) for ffn_types in models)
+    announce(duration, {"a generated model (deleted afterwards)": size_bytes})
 
 
 def _ffn_on_cpu(first_layer: int) -> list[str]:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from fitcheck.base.console import Progress
 from fitcheck.base.errors import BadInputError
+from fitcheck.base.needs import announce
 from fitcheck.base.sections import Section
 from fitcheck.base.units import MIB
 from fitcheck.engine.installed import lib_dir
@@ -19,7 +20,13 @@ from fitcheck.models import find_model
 from fitcheck.programs.builds import version
 from fitcheck.programs.server import OutOfMemoryError, ServerError
 from fitcheck.timing.arms import command_for, trial_arm
-from fitcheck.timing.campaign import label_of, require_ram, weights_file
+from fitcheck.timing.campaign import (
+    label_of,
+    require_ram,
+    starts_text,
+    weights_file,
+    weights_to_write,
+)
 from fitcheck.timing.results import Arm, Method
 from fitcheck.timing.summary import time_ms
 from fitcheck.timing.timer import Timer, full_depth
@@ -138,9 +145,9 @@ def find_headroom(
             "-ngl, -ot, -ncmoe, -ncffn and -fit off fix the placement, so --fit-target would "
             "change nothing; leave them out, and unset their LLAMA_ARG_ variables"
         )
-    first_mib = trial_arm("", request)[1].cards[0].margin_bytes // MIB
+    first_arm, first_load = trial_arm("", request)
+    first_mib = first_load.cards[0].margin_bytes // MIB
     is_simulated = label_of(rig) != "measured"
-    timer = Timer(request, _model(request, is_simulated, progress), _METHOD, timeout_s=timeout_s)
     arms: dict[int, Arm] = {}
 
     def plan(target_mib: int) -> Start:
@@ -167,6 +174,9 @@ def find_headroom(
             start.tokens_per_s = round(1000 / ms.median, 2)
 
     search = TargetSearch(plan, run, step_mib)
+    duration = starts_text(f"about {search.most_starts} times", first_arm.context)
+    model = _model(request, is_simulated, duration, progress)
+    timer = Timer(request, model, _METHOD, timeout_s=timeout_s)
     target_mib = left_mib = command = None
     if found := search.safe_target(first_mib):
         target_mib, confirming = found
@@ -188,10 +198,12 @@ def find_headroom(
     )
 
 
-def _model(request: Request, is_simulated: bool, progress: Progress) -> Path:
+def _model(request: Request, is_simulated: bool, duration: str, progress: Progress) -> Path:
     request.require_weights()
     if request.is_builtin and is_simulated:  # nothing is timed, so it needs no weights
+        announce(duration)
         return find_model(request.name, vocabulary=True)
+    announce(duration, weights_to_write(request))
     return weights_file(request, progress)
 
 

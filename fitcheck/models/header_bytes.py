@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fitcheck.base.errors import BadInputError, naming
+from fitcheck.base.needs import extend_with_hole
 from fitcheck.base.units import KIB, MIB
 
 MAX_TENSORS = 65_536
@@ -68,7 +69,7 @@ def check_opening(opening: bytes) -> None:
 def write_with_hole(path: Path, header: bytes, file_bytes: int) -> None:
     """llama.cpp wants the file at its full length, even where it reads no weights."""
     path.write_bytes(header)
-    os.truncate(path, file_bytes)
+    extend_with_hole(path, file_bytes)
 
 
 class _Cursor:

@@ -1,11 +1,11 @@
 """Files that hold a header and no weights, which is all that --fit reads."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fitcheck.base.cache import cached, file_identity
+from fitcheck.base.cache import cache_path, cached, file_identity
 from fitcheck.base.errors import BadInputError
+from fitcheck.base.needs import extend_with_hole
 from fitcheck.engine import Engine
 from fitcheck.models.spec import Spec
 
@@ -16,7 +16,15 @@ _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP
 
 
 def file_for(spec: Spec, kind: str, write: Callable[[Path], None]) -> Path:
-    return cached(kind, [_WRITER_VERSION, spec], f"{spec.name}.gguf", write)
+    return cached(kind, *_key_and_name(spec), write)
+
+
+def has_file(spec: Spec, kind: str) -> bool:
+    return cache_path(kind, *_key_and_name(spec)).exists()
+
+
+def _key_and_name(spec: Spec) -> tuple[object, str]:
+    return [_WRITER_VERSION, spec], f"{spec.name}.gguf"
 
 
 def skeleton(spec: Spec, *, vocabulary: bool = False) -> Path:
@@ -36,7 +44,7 @@ def requantized(engine: Engine, shards: Sequence[Path], quant: str) -> Path:
 
     def write(path: Path) -> None:
         engine.requantize(shards, file_type, path)
-        os.truncate(path, engine.read_header(path).file_bytes)
+        extend_with_hole(path, engine.read_header(path).file_bytes)
 
     name = f"{shards[0].stem}-as-{name.lower()}.gguf"
     return cached("requantized", file_identity(shards[0]), name, write)

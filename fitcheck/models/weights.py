@@ -4,38 +4,34 @@ A skeleton will not do for timing: its hole may be read from one shared page of 
 """
 
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fitcheck.base.errors import BadInputError
-from fitcheck.base.units import GIB
 from fitcheck.engine import Engine
-from fitcheck.models.skeletons import file_for
+from fitcheck.models.skeletons import file_for, has_file
 from fitcheck.models.spec import Spec
-from fitcheck.models.writer import Extent, write_skeleton
+from fitcheck.models.writer import Extent, tensor_bytes, write_skeleton
 
+_KIND = "generated"
 _DEVIATION = 0.02
 # A prime number of blocks, so that the tile does not line up with the rows of any matrix.
 _TILE_VALUES = 2039 * 256
+
+
+def unwritten_bytes(spec: Spec) -> int:
+    """What `generated` has yet to write, for its caller to announce."""
+    return 0 if has_file(spec, _KIND) else sum(map(tensor_bytes, spec.each_tensor()))
 
 
 def generated(engine: Engine, spec: Spec) -> Path:
     """A servable file for `spec`, written on first use and then kept in the cache."""
 
     def write(path: Path) -> None:
-        extents = write_skeleton(spec, path, vocabulary=True)
-        needed_bytes, free_bytes = path.stat().st_size, shutil.disk_usage(path.parent).free
-        if needed_bytes > free_bytes:
-            raise BadInputError(
-                f"{spec.name}: its weights need {needed_bytes / GIB:.1f} GiB of disk, and the "
-                f"cache has {free_bytes / GIB:.1f} GiB free; set FITCHECK_CACHE to another folder"
-            )
-        fill(engine, path, extents)
+        fill(engine, path, write_skeleton(spec, path, vocabulary=True))
 
-    return file_for(spec, "generated", write)
+    return file_for(spec, _KIND, write)
 
 
 def fill(engine: Engine, path: Path, extents: Sequence[Extent]) -> None:

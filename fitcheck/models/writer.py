@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import string
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,8 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from fitcheck.models.spec import Spec
+from fitcheck.base.needs import extend_with_hole
+from fitcheck.models.spec import Spec, TensorGroup
 
 _VALUE_TYPES = {
     "u32": gguf.GGUFValueType.UINT32,
@@ -29,6 +29,11 @@ class Extent(NamedTuple):
     shape: list[int]
     offset_bytes: int
     size_bytes: int
+
+
+def tensor_bytes(tensor: TensorGroup) -> int:
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.type]]
+    return math.prod(tensor.shape) // block_size * block_bytes
 
 
 def write_skeleton(spec: Spec, path: Path, *, vocabulary: bool = False) -> list[Extent]:
@@ -51,8 +56,7 @@ def write_skeleton(spec: Spec, path: Path, *, vocabulary: bool = False) -> list[
     data_bytes = 0
     for tensor in spec.each_tensor():
         tensor_type = gguf.GGMLQuantizationType[tensor.type]
-        block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor_type]
-        size_bytes = math.prod(tensor.shape) // block_size * block_bytes
+        size_bytes = tensor_bytes(tensor)
         shape = tensor.shape[::-1]
         writer.add_tensor_info(tensor.name, shape, np.dtype("f4"), size_bytes, tensor_type)
         extents.append(Extent(tensor.name, tensor_type, tensor.shape, data_bytes, size_bytes))
@@ -63,7 +67,7 @@ def write_skeleton(spec: Spec, path: Path, *, vocabulary: bool = False) -> list[
     writer.write_ti_data_to_file()
     writer.close()
     header_bytes = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
-    os.truncate(path, header_bytes + data_bytes)
+    extend_with_hole(path, header_bytes + data_bytes)
     return [e._replace(offset_bytes=header_bytes + e.offset_bytes) for e in extents]
 
 

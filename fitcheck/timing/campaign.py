@@ -16,6 +16,7 @@ from fitcheck.base.cache import cache_dir, digest
 from fitcheck.base.console import Progress
 from fitcheck.base.errors import BadInputError
 from fitcheck.base.locks import claimed, scratch
+from fitcheck.base.needs import Writes, announce
 from fitcheck.base.turn import AGENT_STEP
 from fitcheck.base.units import GIB, MIB
 from fitcheck.engine.installed import lib_dir
@@ -26,12 +27,12 @@ from fitcheck.fit.rig import Rig
 from fitcheck.flags.table import DEFAULT_UBATCH
 from fitcheck.flags.trials import config_line, trial_arguments
 from fitcheck.models import builtin_spec
-from fitcheck.models.weights import generated
+from fitcheck.models.weights import generated, unwritten_bytes
 from fitcheck.programs.builds import NO_FEW_VARIABLE, has_few_kernel, version
 from fitcheck.programs.patching import series_digest
 from fitcheck.timing.request_words import identity, saved_request
 from fitcheck.timing.results import Arm, Kind, Label, Method, Platform, Results, load, save
-from fitcheck.timing.timer import MIN_PASSES, Timer, turns
+from fitcheck.timing.timer import MIN_PASSES, Timer, saved_chats_bytes, turns
 
 _CHECKS = 3  # in each sample of `cost`
 
@@ -115,13 +116,34 @@ class Campaign:
             self.save()
             report()
 
+        # An idle card fills its cache faster than a disk could.
+        saves_chats = bool(request.rig.devices)
+        chats_bytes = saved_chats_bytes(request, arms, self.results.method) if saves_chats else 0
+        announce(
+            _duration(arms, self.results.method),
+            {**weights_to_write(request), "saved chats (deleted afterwards)": chats_bytes},
+        )
         self.save()
         model = weights_file(request, self.progress)
         report()
         with scratch(cache_dir()) as states:
-            # An idle card fills its cache faster than a disk could.
-            states_dir = states if request.rig.devices else None
+            states_dir = states if saves_chats else None
             Timer(request, model, self.results.method, states_dir).run(arms, save_and_report)
+
+
+def _duration(arms: Sequence[Arm], method: Method) -> str:
+    left = [arm for _, arm in turns(arms, method.passes)]
+    starts = len({id(arm) for arm in left} if method.one_start else left)
+    deepest = max(depth for arm in left for depth in arm.depths)
+    return starts_text(f"{starts} times" if starts > 1 else "once", deepest)
+
+
+def starts_text(how_often: str, depth: int) -> str:
+    """The work and not its minutes, since how fast the machine does it is the question."""
+    return (
+        f"This starts llama-server {how_often}, with chats of up to {depth:,} tokens. "
+        "For a large model, that takes many minutes."
+    )
 
 
 def _first_difference(saved: Results, asked: Results) -> str | None:
@@ -177,7 +199,13 @@ def machine_of(request: Request) -> Platform:
     )
 
 
+def weights_to_write(request: Request) -> Writes:
+    size_bytes = unwritten_bytes(builtin_spec(request.name)) if request.is_builtin else 0
+    return {"generated weights (kept)": size_bytes}
+
+
 def weights_file(request: Request, progress: Progress) -> Path:
+    """Announce `weights_to_write` first."""
     if not request.is_builtin:
         return Path(request.settings.model)
     progress("generating weights", 0, 1)

@@ -127,7 +127,7 @@ class Timer:
     def _chat(self, arm: Arm) -> Iterator["_Chat"]:
         """An empty chat on a server that is warmed up."""
         rig = self.request.rig
-        speculates = CommandLine.parse(arm.args).speculates or config_line().speculates
+        speculates = _speculates(arm)
         # An older build saves a slot without the draft's cache.
         states_dir = None if speculates and rig.bin_dir else self.states_dir
         args = ["-m", str(self.model), *arm.args, *_SERVER_FLAGS]
@@ -164,6 +164,28 @@ class Timer:
             rounds=timings.rounds,
             check_ms=chat.check_ms(self.method.checks),
         )
+
+
+def _speculates(arm: Arm) -> bool:
+    return CommandLine.parse(arm.args).speculates or config_line().speculates
+
+
+def saved_chats_bytes(request: Request, arms: Sequence[Arm], method: Method) -> int:
+    """About what `states_dir` gets: a chat for each depth, and another with a draft's cache."""
+    chats = {
+        (length, _speculates(arm))
+        for pass_index, arm in turns(arms, method.passes)
+        for depth in arm.missing_depths(pass_index)
+        if (length := depth - method.prefill_tokens) > 0
+    }
+    if not chats:
+        return 0
+    loaded = request.inspect(request.line)
+    kv_bytes, state_bytes = (
+        sum(tensor.size_bytes for tensor in loaded.tensors if tensor.role == role)
+        for role in ("kv", "state")
+    )
+    return sum(kv_bytes * n // loaded.context + state_bytes // loaded.slots for n, _ in chats)
 
 
 def turns(arms: Sequence[Arm], passes: int) -> Iterator[tuple[int, Arm]]:

@@ -97,5 +97,6 @@ def test_the_command_ends_in_one_line(cli, build):
     (build / "answer").write_bytes(OK + b"<html>")
     model = cut_model("tinyllama-1.1b-q4_k_m", 2)
     done = cli("bench", model, "-fitt", "0", "--arm", "ffn", "--llama-bin", build, cwd=build)
-    (line,) = [line for line in done.stderr.splitlines() if not line.startswith("[")]
+    announcement, line = [line for line in done.stderr.splitlines() if not line.startswith("[")]
+    assert announcement.startswith("This starts llama-server")
     assert (done.returncode, "not llama-server's" in line) == (2, True)

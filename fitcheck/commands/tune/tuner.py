@@ -7,6 +7,7 @@ from msgspec import structs
 
 from fitcheck.base.console import Progress
 from fitcheck.base.errors import BadInputError
+from fitcheck.base.needs import announce
 from fitcheck.base.turn import Turn
 from fitcheck.commands.tune.sweeps import Sweeps
 from fitcheck.fit.request import Request
@@ -45,6 +46,8 @@ def _tune(campaign: Campaign, turn: Turn, second: Rig | None) -> tuple[Results, 
     campaign.resume()
 
     results, best = campaign.results, sweeps.first
+    if not arms_of(results, SWEEPS[-1]):
+        announce(f"Tuning usually takes 35 to 50 starts of llama-server, in {len(SWEEPS)} rounds.")
     for sweep in SWEEPS:
         rig = second if second and sweep == "confirmation" else request.rig
         _drop_if_outdated(results, sweep, best)

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from fitcheck.base.console import Progress, silent
 from fitcheck.base.errors import BadInputError
+from fitcheck.base.needs import announce_cpu_time
 from fitcheck.base.turn import AGENT_STEP
 from fitcheck.base.units import MIB, TIB
 from fitcheck.changes.spread import spread
@@ -33,6 +34,8 @@ from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.model import crossover_depth, generation_tps, prefill_tps, step_seconds
 from fitcheck.speed.settings import work_of
 from fitcheck.speed.work import Work
+
+_JOB_CPU_MINUTES = 0.035
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,7 @@ def run_study(models: Sequence[str] = (), progress: Progress = silent) -> Study:
         for context in grid.contexts_of(model)
     ]
     setups = [partial(price_setup, name) for name in grid.SETUPS if grid.SETUP_MODEL in models]
+    announce_cpu_time(len(jobs) * _JOB_CPU_MINUTES)
     study = price(gather(jobs, "fitting", progress))
     return structs.replace(study, setups=gather(setups, "fitting setups", progress))
 

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from fitcheck.base.errors import BadInputError
+from fitcheck.base.needs import announce_cpu_time
 from fitcheck.base.turn import overtaking_depth
 from fitcheck.engine import Engine
 from fitcheck.evidence.validate.replay import Curve, replay
@@ -23,6 +24,7 @@ CLEAR_GAP = 1.1  # one order is called the faster from this ratio on
 CROSSOVER_FACTOR = 2
 _SAME_VRAM = 0.15  # published rivals were often matched by eye
 _SHORT_PROMPT = 128  # what a table's depth of 0 may stand for
+_ROW_CPU_S, _REFITTED_ROW_CPU_S = 0.08, 0.008
 
 
 class ScoredRow(Struct, frozen=True):
@@ -120,6 +122,9 @@ def validate(engine: Engine, tables: Sequence[Table], *, leave_out: bool = False
     """With `leave_out`, each table is scored by coefficients refitted to the other tables."""
     if leave_out and len(tables) < 2:
         raise BadInputError("--leave-out refits to the other machines, so it needs at least two")
+    refits = len(tables) if leave_out else 0
+    n_rows = sum(len(table.rows) for table in tables)
+    announce_cpu_time(n_rows * (_ROW_CPU_S + refits * _REFITTED_ROW_CPU_S) / 60)
     replayed = [replay(engine, table) for table in tables]
     machines = [
         TimedMachine(table.hardware(), [seen for curve in curves for seen in curve.observations])

@@ -7,7 +7,8 @@ import numpy as np
 
 from fitcheck.base.cache import cached
 from fitcheck.base.errors import FitcheckError
-from fitcheck.base.units import GIB
+from fitcheck.base.needs import announce
+from fitcheck.base.units import GIB, MIB
 from fitcheck.engine import Card, Engine, Inspection
 from fitcheck.engine.installed import lib_dir
 from fitcheck.engine.results import Run
@@ -23,12 +24,17 @@ TINY_FLAGS = ("-fitt", "0", "-c", "256", "-b", "64", "-ub", "64", "-np", "1", "-
 # llama.cpp's own bound between a backend and the CPU, in test-llama-archs.
 MAX_LOGITS_ERROR = 1e-4
 
+_ALL = "."
+ALL_MODELS_BYTES = 1271 * MIB  # llama.cpp's generator cannot tell beforehand, so a test holds this
 
-def tiny_models(architectures: str = ".") -> list[Path]:
+
+def tiny_models(architectures: str = _ALL) -> list[Path]:
     """Models with random weights, for the architectures that match a regular expression."""
     generator = lib_dir() / "test-llama-archs"
 
     def write(folder: Path) -> None:
+        if architectures == _ALL:
+            announce(writes={"llama.cpp's test models (kept)": ALL_MODELS_BYTES})
         folder.mkdir()
         command: list[str | Path] = [generator, "-s", "1", "-a", architectures, "-o", folder]
         done = output_of(command)

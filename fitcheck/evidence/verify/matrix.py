@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fitcheck.base.console import Progress, silent
 from fitcheck.base.errors import BadInputError, FitcheckError
+from fitcheck.base.needs import announce_cpu_time
 from fitcheck.base.units import GIB
 from fitcheck.engine import Card, Engine
 from fitcheck.engine.pool import gather
@@ -23,6 +24,7 @@ from fitcheck.models import builtin_names, builtin_spec, check_model, find_model
 from fitcheck.models.files import other_kind, read_gguf, shard_names
 
 FLAGS = ("-c", "32768")
+MODEL_CPU_MINUTES = 0.1
 
 Tell = Callable[[str], None]
 
@@ -45,6 +47,7 @@ def run_matrix(
     `tell` is given a note on each file of a folder that is no model.
     """
     jobs = matrix_jobs(models, flags, tuple(cards), tell)
+    announce_cpu_time(len(jobs) * MODEL_CPU_MINUTES)
     return verdict_of(gather(jobs, "checking models", progress))
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from fitcheck.base.console import Progress, silent
 from fitcheck.base.errors import BadInputError
+from fitcheck.base.needs import announce_cpu_time
 from fitcheck.engine.pool import gather
 from fitcheck.evidence.verify import (
     lending,
@@ -16,7 +18,7 @@ from fitcheck.evidence.verify import (
 )
 from fitcheck.evidence.verify.architectures import check_architecture, tiny_models
 from fitcheck.evidence.verify.generated import check_seed, check_tiny_seed
-from fitcheck.evidence.verify.matrix import matrix_jobs
+from fitcheck.evidence.verify.matrix import MODEL_CPU_MINUTES, matrix_jobs, matrix_names
 from fitcheck.evidence.verify.results import Job, Verdict, verdict_of
 from fitcheck.evidence.verify.shapes import MTP_FAMILY
 
@@ -46,6 +48,7 @@ def _option_jobs() -> list[Job]:
 
 def _lending_jobs(seed: int | None = None) -> list[Job]:
     sessions = range(lending.N_SEEDS) if seed is None else [seed]
+    lending.model_for(sessions[0])  # so llama.cpp's test models are written before any work
     chats = [n for n in range(lending_chats.N_SEEDS) if seed in (None, n)]
     return [
         *(partial(lending_chats.check_chats, each) for each in chats),
@@ -53,16 +56,21 @@ def _lending_jobs(seed: int | None = None) -> list[Job]:
     ]
 
 
-SUITES: dict[str, Callable[[], list[Job]]] = {
-    "matrix": matrix_jobs,
-    "unchanged": _unchanged_jobs,
-    "architectures": _architecture_jobs,
-    "options": _option_jobs,
-    several_cards.SUITE: several_cards.jobs,
-    "lending": _lending_jobs,
-    "sleep": lambda: [partial(sleep.check_sleep, *case) for case in sleep.CASES],
-    "generated": lambda: [partial(check_seed, seed) for seed in range(N_SEEDS)],
-    "exhaustive": lambda: [partial(check_tiny_seed, seed) for seed in TINY_SEEDS],
+class Suite(NamedTuple):
+    jobs: Callable[[], list[Job]]
+    cpu_minutes: float  # roughly, from a sample of its jobs
+
+
+SUITES = {
+    "matrix": Suite(matrix_jobs, len(matrix_names()) * MODEL_CPU_MINUTES),
+    "unchanged": Suite(_unchanged_jobs, 0.3),
+    "architectures": Suite(_architecture_jobs, 1),
+    "options": Suite(_option_jobs, 1.3),
+    several_cards.SUITE: Suite(several_cards.jobs, 0.1),
+    "lending": Suite(_lending_jobs, 9),
+    "sleep": Suite(lambda: [partial(sleep.check_sleep, *case) for case in sleep.CASES], 0.6),
+    "generated": Suite(lambda: [partial(check_seed, seed) for seed in range(N_SEEDS)], 3),
+    "exhaustive": Suite(lambda: [partial(check_tiny_seed, seed) for seed in TINY_SEEDS], 8),
 }
 
 
@@ -81,5 +89,7 @@ def run_suites(
         if not (outcomes := gather(_lending_jobs(seed), "verifying", progress)):
             raise BadInputError(f"--seed {seed} falls on an architecture that cannot lend")
         return verdict_of(outcomes)
-    jobs = [job for name in dict.fromkeys(names or SUITES) for job in SUITES[name]()]
+    suites = [SUITES[name] for name in dict.fromkeys(names or SUITES)]
+    announce_cpu_time(sum(suite.cpu_minutes for suite in suites))
+    jobs = [job for suite in suites for job in suite.jobs()]
     return verdict_of(gather(jobs, "verifying", progress))
