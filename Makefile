@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-.PHONY: install wheel demo test test-all test-vulkan test-builds test-properties test-floors test-wheel lint docs benchmark charts check-upstream patches-edit patches-export
+.PHONY: install wheel windows demo test test-all test-vulkan test-builds test-properties test-floors test-install test-wheel test-windows lint docs benchmark charts check-upstream patches-edit patches-export
 
 install: .venv/installed
 
@@ -14,15 +14,20 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --upgrade pip scikit-build-core pybind11 cmake ninja
 	touch $@
 
-.venv/installed: .venv/build-tools pyproject.toml CMakeLists.txt scripts/llama_source.py \
+.venv/installed: .venv/build-tools pyproject.toml CMakeLists.txt scripts/llama_source.py fitcheck/engine/toolkits.py \
 		patches $(wildcard cmake/* bindings/* patches/* charts/*/*.json)
-	@echo "Building llama.cpp and fitcheck. The first time takes about 10 minutes on 2 cores."
+	@echo "Building llama.cpp and fitcheck. The first time takes about 12 minutes on 2 cores, and longer for a GPU."
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
+	@$(BIN)/fitcheck --version
 	touch $@
 
 wheel: .venv/build-tools
-	@echo "Building a backend for each kind of processor. The first time takes about 20 minutes on 2 cores."
+	@echo "Building for Vulkan and each kind of processor. The first time takes about 35 minutes on 2 cores."
 	scripts/build-wheel
+
+windows: .venv/build-tools
+	@echo "Building for Windows. The first time takes about 35 minutes on 2 cores."
+	scripts/build-windows
 
 demo: install
 	$(BIN)/fitcheck plan qwen3.8-27b-ud-q4_k_m --vram 15500MiB -c 60k
@@ -37,8 +42,15 @@ test-all: install
 test-vulkan: install
 	scripts/test-vulkan
 
-test-wheel:
-	scripts/test-wheel
+test-install: install
+	$(BIN)/pytest tests/installs/test_git_url.py
+
+test-wheel: install
+	$(BIN)/pytest tests/installs/test_wheel.py
+
+test-windows: install
+	$(BIN)/cmake --build dist/windows --target test-fit-ladder test-kv-lend test-few-mulmat
+	$(BIN)/pytest tests/installs/test_windows.py
 
 test-floors: install
 	$(BIN)/python scripts/check_floors.py

@@ -20,10 +20,10 @@ set(LLAMA_BUILD_IS_DEV OFF CACHE BOOL "")
 foreach(name BUILD_SHARED_LIBS GGML_BACKEND_DL LLAMA_BUILD_COMMON LLAMA_BUILD_TOOLS LLAMA_BUILD_SERVER)
     set(${name} ON CACHE BOOL "" FORCE)
 endforeach()
-# The UI would be downloaded during the build, and TLS would tie the wheel to a system library.
-foreach(name LLAMA_USE_PREBUILT_UI LLAMA_BUILD_UI LLAMA_OPENSSL GGML_NATIVE)
-    set(${name} OFF CACHE BOOL "")
-endforeach()
+set(GGML_NATIVE OFF CACHE BOOL "")
+
+include("${CMAKE_CURRENT_LIST_DIR}/gpu.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/web_ui.cmake")
 
 # A loadable CPU backend cannot be GGML_NATIVE, so ask the compiler what this processor has.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT GGML_CPU_ALL_VARIANTS)
@@ -38,9 +38,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT GGML_CPU_ALL_VARIANTS)
         endif()
     endforeach()
 endif()
-set(CMAKE_CUDA_ARCHITECTURES native CACHE STRING "")
 
 add_subdirectory("${LLAMA_DIR}" llama-build EXCLUDE_FROM_ALL)
+
+get_target_property(http_definitions cpp-httplib INTERFACE_COMPILE_DEFINITIONS)
+if(NOT LLAMA_OPENSSL AND NOT CPPHTTPLIB_OPENSSL_SUPPORT IN_LIST http_definitions)
+    leave_out("TLS, so -hf cannot download" "Install fitcheck again without -DLLAMA_OPENSSL=OFF.")
+elseif(NOT CPPHTTPLIB_OPENSSL_SUPPORT IN_LIST http_definitions)
+    leave_out("TLS, so -hf cannot download"
+        "Install OpenSSL 3's headers (libssl-dev or openssl-devel), and install fitcheck again.")
+endif()
+record_left_out()
 
 # No arithmetic happens in these, and -O1 compiles them in about half the time.
 foreach(target llama-common cpp-httplib server-context llama-server-impl llama-bench-impl)

@@ -30,15 +30,7 @@ OPTIONS = [
     "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG",
     f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).resolve().with_suffix('.cmake')}",
 ]
-MINGW = "x86_64-w64-mingw32"
-WINDOWS_OPTIONS = [
-    "-DCMAKE_SYSTEM_NAME=Windows",
-    "-DCMAKE_SYSTEM_PROCESSOR=AMD64",
-    f"-DCMAKE_C_COMPILER={MINGW}-gcc-posix",
-    f"-DCMAKE_CXX_COMPILER={MINGW}-g++-posix",
-    "-DCMAKE_CXX_FLAGS=-D_WIN32_WINNT=0x0A00 -Wa,-mbig-obj",
-    "-DGGML_CPU=OFF",
-]
+WINDOWS_OPTIONS = [f"--toolchain={PATCH_DIR.parent / 'cmake' / 'mingw.cmake'}", "-DGGML_CPU=OFF"]
 WINDOWS_TARGETS = ["llama-fit-params", "llama-bench"]  # they link every library that is touched
 # These fetch from the network, or need a model that is fetched, or test the Python converter.
 SKIPPED_TESTS = "download|ggml-vocabs|test-arg-parser|test-thread-safety|test-eval-callback"
@@ -124,8 +116,6 @@ def main() -> None:
     parser.add_argument("--only", choices=PLATFORMS)
     only = parser.parse_args().only
     names = [only] if only else PLATFORMS
-    if "windows" in names and not shutil.which(f"{MINGW}-g++-posix"):
-        sys.exit("MinGW is missing. On Debian: apt-get install g++-mingw-w64-x86-64-posix")
     WORK.mkdir(parents=True, exist_ok=True)
     source = download(WORK.parent / "download")
     faults = [fault for name in names for fault in new_faults(name, source)]

@@ -139,7 +139,7 @@ def export(tree: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["prepare", "edit", "export"])
+    parser.add_argument("action", choices=["unpack", "prepare", "edit", "export"])
     parser.add_argument("tree", type=Path, help="the source tree")
     parser.add_argument("--source", default=os.environ.get("FITCHECK_LLAMA_SOURCE"))
     parser.add_argument("--cache", type=Path, default=PATCH_DIR.parent / "build" / "download")
@@ -151,7 +151,7 @@ def main() -> None:
     if not source.exists():
         sys.exit(f"FITCHECK_LLAMA_SOURCE names {source.absolute()}, which does not exist.")
     args.tree.parent.mkdir(parents=True, exist_ok=True)
-    {"prepare": prepare, "edit": edit}[args.action](source, args.tree)
+    {"unpack": copy_pristine, "prepare": prepare, "edit": edit}[args.action](source, args.tree)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,6 @@ LIB_DIR = Path("fitcheck/engine/llama")
 _CUDA_OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "CMAKE_BUILD_RPATH": "$ORIGIN",
-    "CMAKE_PLATFORM_NO_VERSIONED_SONAME": "ON",
     "CMAKE_CUDA_FLAGS_RELEASE": "-O1 -DNDEBUG",  # of the host's code; kernels are always optimised
     "BUILD_SHARED_LIBS": "ON",
     "GGML_BACKEND_DL": "ON",
@@ -48,6 +47,8 @@ _CPU_OPTIONS = {
     **{f"GGML_{name}": "ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")},
     **{f"GGML_AVX{name}": "OFF" for name in ("_VNNI", "512", "512_VBMI", "512_VNNI", "512_BF16")},
 }
+# The CUDA backend is packed apart, and the other machine has no network and no browser.
+_LEFT_OUT = {"GGML_CUDA": "OFF", "LLAMA_BUILD_UI": "OFF", "LLAMA_OPENSSL": "OFF"}
 _TEST_PACKAGES = ("pytest", "pytest-xdist", "filelock")
 # They would double the kit, so the machine must have NumPy and matplotlib. hf-xet only downloads.
 _NOT_CARRIED = {"numpy", "matplotlib", "pillow", "fonttools", "contourpy", "kiwisolver", "hf-xet"}
@@ -122,7 +123,7 @@ def packages(python: str) -> Path:
 def install_fitcheck(python: str, folder: Path) -> None:
     build = KIT.with_name("build")
     options = {"Python_EXECUTABLE": python, "pybind11_DIR": pybind11.get_cmake_dir()}
-    configure(ROOT, build, {"CMAKE_BUILD_TYPE": "Release", **options, **_CPU_OPTIONS})
+    configure(ROOT, build, {"CMAKE_BUILD_TYPE": "Release", **options, **_CPU_OPTIONS, **_LEFT_OUT})
     run("cmake", "--build", build, "--parallel", str(os.cpu_count()))
     run("cmake", "--install", build, "--component", "fitcheck", "--prefix", folder, "--strip")
     sources = ("fitcheck", "tests/*.py", "scripts/benchmark_tiers.py", "pyproject.toml")

@@ -21,7 +21,7 @@ from fitcheck.programs.handover import unwind_on_signals
 
 SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
 _EXIT_BUG = 70  # EX_SOFTWARE; Python's own status is 1, which here means "no"
-_HELPERS = ("machine", "measuring", "options", "planning")
+_HELPERS = ("machine", "measuring", "options", "planning", "version")
 COMMANDS = [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _HELPERS]
 
 
@@ -93,21 +93,16 @@ def main() -> None:
 
 def _run(words: list[str]) -> None:
     if words == ["--version"]:
-        print(_version())
+        from fitcheck.cli.version import version_lines
+
+        for line in version_lines():
+            print(line)
         return
     if words[-1:] == ["-h"] and len(words) <= 2:
         words[-1] = "--help"  # a real -h option would swallow llama.cpp's -hf
     # Importing only the command that runs spares `plan` the charts' libraries.
     app = build_app([name for name in words[:1] if name in COMMANDS] or COMMANDS)
     app(args=words, prog_name="fitcheck")
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    from fitcheck.programs.patching import UPSTREAM_COMMIT, series_digest
-
-    return f"fitcheck {version('fitcheck')}, llama.cpp {UPSTREAM_COMMIT}, patches {series_digest()}"
 
 
 def _refuse(message: str, kind: ErrorKind) -> NoReturn:

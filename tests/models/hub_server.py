@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import ssl
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,9 +28,11 @@ class Hub(ThreadingHTTPServer):
     `faulty_listing`, it answers so for the list of files too.
     """
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.files = {}
         self.fault, self.healthy_reads, self.faulty_listing = None, 0, False
         self.commit = COMMIT
@@ -46,8 +50,8 @@ class Hub(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving():
-    with Hub() as server:
+def serving(tls=None):
+    with Hub(tls) as server:
         thread = threading.Thread(target=server.serve_forever, args=[0.01])
         thread.start()
         try:
@@ -56,6 +60,22 @@ def serving():
             server.closing.set()
             server.shutdown()
             thread.join()
+
+
+@contextmanager
+def over_https(model, folder):
+    """A hub with a certificate of its own. Yields the flags and variables that download `model`."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    request = ["openssl", "req", "-x509", "-noenc", "-newkey", "rsa:2048", "-subj", "/CN=127.0.0.1"]
+    request += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run(request, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with serving(tls) as hub:
+        hub.files, hub.signs_range = {"tiny-Q8_0.gguf": model}, False
+        variables = {"MODEL_ENDPOINT": hub.url, "SSL_CERT_FILE": str(certificate)}
+        variables |= {"LLAMA_CACHE": str(folder / "downloads"), "HF_HOME": str(folder / "home")}
+        yield ("-hf", f"{REPO}:Q8_0"), variables
 
 
 class _Handler(BaseHTTPRequestHandler):

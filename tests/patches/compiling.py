@@ -1,10 +1,18 @@
 import subprocess
 
+from fitcheck.engine.installed import lib_dir
+
 FOLDERS = (
     *(".", "common", "src", "include", "vendor", "tests"),
     *("ggml/include", "ggml/src", "ggml/src/ggml-cpu"),
     *("tools/fit-params", "tools/mtmd", "tools/server"),
 )
+
+
+def linking(*libraries):
+    """The flags that link to these of the installed libraries, and to ggml-base."""
+    (base,) = lib_dir().glob("libggml-base.*")
+    return [f"-L{lib_dir()}", f"-Wl,-rpath,{lib_dir()}", *(f"-l{each}" for each in libraries), base]
 
 
 def compile_in(tree, llama_source, *words):

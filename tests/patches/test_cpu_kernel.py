@@ -11,6 +11,7 @@ from filelock import FileLock
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from fitcheck.engine.installed import lib_dir
+from tests.patches.compiling import linking
 
 TYPES = ["q4_0", "q8_0", "mxfp4", "iq4_nl", "iq4_xs", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K"]
 TYPES += ["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
@@ -27,7 +28,7 @@ def run(*command, **variables):
 def compiled(llama_source, name, folder, *options):
     source = llama_source / name
     program = folder / source.stem
-    link = [f"-L{lib_dir()}", f"-Wl,-rpath,{lib_dir()}", "-lggml", "-lggml-base", "-pthread"]
+    link = [*linking("ggml"), "-pthread"]
     includes = [f"-I{llama_source / each}" for each in ("ggml/include", "include", "common")]
     command = ["c++", "-std=c++17", *includes, source, *options, *link, "-o", program]
     subprocess.run(command, check=True)
@@ -64,7 +65,7 @@ def sanitized_backend(llama_source, backend):
     build = llama_source.parents[1] / "kernel" / "sanitized"
     options = [f"-DCMAKE_{each}_FLAGS_RELEASE=-O1 -fsanitize=address" for each in ("C", "CXX")]
     options += ["-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF", "-DLLAMA_BUILD_COMMON=OFF"]
-    options += ["-DGGML_AVX2=ON", "-DCMAKE_PLATFORM_NO_VERSIONED_SONAME=ON"]
+    options += ["-DGGML_AVX2=ON"]
     with FileLock(build.with_suffix(".lock")):
         configure = [CMAKE, "-S", llama_source, "-B", build, "--log-level=ERROR", *options]
         subprocess.run(configure, check=True)

@@ -12,7 +12,7 @@ import pytest
 from fitcheck.engine.installed import lib_dir
 from fitcheck.programs import patching
 from fitcheck.programs.patching import UPSTREAM_COMMIT
-from tests.patches.compiling import compile_in
+from tests.patches.compiling import compile_in, linking
 
 ROOT = Path(__file__).parents[2]
 SERIES = sorted((ROOT / "patches").glob("*.patch"))
@@ -235,8 +235,7 @@ def test_an_optional_patch_can_be_dropped(checkout, llama_source, dropped):
 
 @pytest.mark.parametrize("name", ["test-fit-ladder", "test-kv-lend"])
 def test_the_series_own_test_passes(llama_source, tmp_path, name):
-    libraries = ["-lllama-common", "-lllama", "-lggml", "-lggml-base"]
-    link = [f"-L{lib_dir()}", f"-Wl,-rpath,{lib_dir()}", *libraries]
+    link = linking("llama-common", "llama", "ggml")
     compile_in(tmp_path, llama_source, llama_source / f"tests/{name}.cpp", "-O1", *link)
     # ggml looks for its CPU backend in the working directory.
     done = subprocess.run([tmp_path / "a.out"], cwd=lib_dir(), capture_output=True, text=True)
