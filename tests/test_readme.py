@@ -1,20 +1,30 @@
 """The README's figures against the saved results, and the manual's links.
 
-The figures are worked out from plain JSON, so that they do not rest on the code that reports them.
+Timed figures are worked out from plain JSON, so that they do not rest on the code that reports
+them. A desktop's are the speed model's, for the very flags that were timed.
 """
 
 import json
 import re
+from functools import cache
 from pathlib import Path
 from statistics import median
 
 import pytest
+from msgspec import structs
 
+from fitcheck import Engine
+from fitcheck.evidence.study.grid import HOSTS
+from fitcheck.evidence.validate.replay import replay
+from fitcheck.evidence.validate.tables import read_tables
+from fitcheck.fit.gpus import find_gpu
 from fitcheck.programs.patching import series_digest
+from fitcheck.speed.parts import parse_pcie_gb_s
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "patches" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 README = " ".join(PAGES[0].read_text(encoding="utf-8").split())
+RESULTS = " ".join((ROOT / "docs" / "results.md").read_text(encoding="utf-8").split())
 LINK_TARGET = re.compile(r"(?<=\])\(([^)\s]+)\)")
 
 MODELS = {
@@ -24,7 +34,10 @@ MODELS = {
 }
 STOCK = "layers"
 SHORT_DEPTH = 512
-STEP_ARMS = {STOCK: "Stock llama.cpp", "pr-ladder": "PR 29027", "lend": "fitcheck"}
+GENERATION, PREFILL = "round_ms", "prefill_token_ms"
+DESKTOP = "8-core DDR5 desktop"
+DESKTOP_CARDS = {15500: "RTX 4070 Ti SUPER", 7500: "RTX 4060"}  # by their free MiB
+H200_RUNS = {f"h200-depth-{size}": "ffn" for size in MODELS} | {"h200-lending-8b": "lend"}
 CROSSOVER, LEND_TO_STOCK, LEND_TO_UNPATCHED = 4, 9, 11  # positions in a cell of the study
 
 # All else in the README that has a digit: names, versions and the options of examples.
@@ -33,18 +46,14 @@ NOT_FIGURES = [
     "x86-64 Linux",
     "llama.cpp f5e6915c2",
     "PR 29027",
-    "plans Qwen3.8 27B for a 16 GB card",
     "-c 60k",
-    "-c 61440",
+    "port 8080",
+    "The H200 ran",
 ]
 
 
 def saved(name):
     return json.loads((ROOT / "charts" / f"{name}.json").read_text())
-
-
-def runs(prefix):
-    return {title: saved(f"data/{prefix}-{size}") for size, (title, _) in MODELS.items()}
 
 
 def arm(run, name):
@@ -64,69 +73,89 @@ def full_depth(run):
     return depth
 
 
-def passes_ms(run, name, depth, field="round_ms"):
+def passes_ms(run, name, depth, field):
     return [sample[field] for sample in arm(run, name)["samples"] if sample["depth"] == depth]
 
 
-def step_s(run, name, depth):
-    """A round of three drafts, each kept 70% of the time, yields 2.533 tokens."""
-    tokens = 2.533 if name.endswith("+mtp") else 1
-    pairs = zip(
-        passes_ms(run, name, depth, "prefill_token_ms"), passes_ms(run, name, depth), strict=True
-    )
-    return median(875 * read_ms + 214 * round_ms / tokens for read_ms, round_ms in pairs) / 1000
+def measured_ratio(data, name, depth, field, other=STOCK):
+    """And whether it is within noise."""
+    ours, theirs = (passes_ms(saved(f"data/{data}"), each, depth, field) for each in (name, other))
+    return median(theirs) / median(ours), min(ours) <= max(theirs) and min(theirs) <= max(ours)
 
 
-def times_stock(run, depth, field="round_ms", decimals=2, name="ffn"):
-    ours, stock = (passes_ms(run, each, depth, field) for each in (name, STOCK))
-    is_noise = min(ours) <= max(stock) and min(stock) <= max(ours)
-    return f"{'~' * is_noise}{median(stock) / median(ours):.{decimals}f}x"
+@cache
+def desktop_tps(data):
+    """By arm, depth and phase, on a desktop whose card has as much memory free."""
+    free_mib = setting(saved(f"data/{data}"))[1]
+    gpu = find_gpu(DESKTOP_CARDS[free_mib])
+    desktop = structs.replace(HOSTS[DESKTOP], gpus=(gpu,), pcie_gb_s=parse_pcie_gb_s(gpu.pcie))
+    (table,) = read_tables([ROOT / "charts" / "data" / f"{data}.json"])
+    rows = [row for row in table.rows if not row.counts_rounds]
+    # Under the label of a host share, the model would leave the card's time out.
+    table = structs.replace(table, rows=rows, label="predicted", vram=f"{free_mib}MiB")
+    with Engine() as engine:
+        curves = replay(engine, table)
+    return {
+        (row.name, row.depth, field): predict(desktop)
+        for curve in curves
+        for row, seen in zip(curve.rows, curve.observations, strict=True)
+        for field, predict in ((GENERATION, seen.predicted_tg), (PREFILL, seen.predicted_pp))
+    }
+
+
+def desktop_ratio(data, name, depth, field, other=STOCK):
+    return desktop_tps(data)[name, depth, field] / desktop_tps(data)[other, depth, field]
+
+
+def both_ratios(*case):
+    ratio, is_noise = measured_ratio(*case)
+    return f"{'~' * is_noise}{ratio:.2f}x ({desktop_ratio(*case):.2f}x)"
+
+
+def title_of(data):
+    return MODELS[data.rpartition("-")[2]][0]
 
 
 def headline_passages():
-    run = saved("data/h200-lending-8b")
-    short, full = (
-        times_stock(run, depth, decimals=1, name="lend") for depth in (SHORT_DEPTH, full_depth(run))
-    )
-    yield (
-        f"{MODELS['8b'][0]} generates **{short}** as fast as stock at {SHORT_DEPTH} tokens and "
-        f"**{full}** with its context full, *{run['label']}* on an "
-        f"{run['machine']['gpu'].removeprefix('NVIDIA ')} capped to {setting(run)[1]:,} MiB"
-    )
-
-
-def sized(title, run):
+    data = "step-host-27b"
+    run = saved(f"data/{data}")
     context, free_mib = setting(run)
-    return f"{title} at {context // 1024}k", f"{free_mib:,} MiB"
-
-
-def step_passages():
-    run = saved("data/step-host-27b")
     short, half, full = depths = arm(run, STOCK)["depths"]
-    assert (half, full) == (setting(run)[0] // 2, full_depth(run))
-    yield f"reads {run['method']['prefill_tokens']} tokens and writes 214"
-    yield " with ".join(sized(MODELS["27b"][0], run))
-    yield f"*{run['label']}*: the CPU's seconds on {run['machine']['threads']} cores"
-    yield "70% of the drafts are assumed accepted"
+    assert (half, full) == (context // 2, full_depth(run))
+    card = DESKTOP_CARDS[free_mib]
+    yield f"## {title_of(data)} on a {find_gpu(card).memory_gib:.0f} GB card"
+    yield f"*predicted* for an {DESKTOP} with an {card}"
+    yield f"a context of {context // 1024}k and {free_mib:,} MiB free"
     yield f"| At {short} tokens | Half full | Context full |"
-    for suffix, called in (("", ""), ("+mtp", ", MTP")):
-        for name, title in STEP_ARMS.items():
-            mark = "**" if name == "lend" else ""
-            cells = (f"{mark}{step_s(run, name + suffix, depth):.0f}{mark}" for depth in depths)
-            yield f"| {title}{called} | {' | '.join(cells)} |"
+    for name, title, mark in ((STOCK, "Stock llama.cpp", ""), ("lend", "fitcheck", "**")):
+        cells = (f"{mark}{desktop_tps(data)[name, d, GENERATION]:.1f}{mark}" for d in depths)
+        yield f"| {title} | {' | '.join(cells)} |"
+    yield f"reads {run['method']['prefill_tokens']} tokens and writes 214"
+    yield f"*{run['label']}*: the seconds of {run['machine']['threads']} CPU cores"
+    yield "70% of its drafts are assumed accepted"
 
 
 def h200_passages():
-    timed = runs("h200-depth")
+    timed = {data: saved(f"data/{data}") for data in H200_RUNS}
     (gpu,) = {run["machine"]["gpu"].removeprefix("NVIDIA ") for run in timed.values()}
     yield f"*measured* on an {gpu} capped to the sizes shown"
+    yield f"*predicted* for that desktop, with an {DESKTOP_CARDS[7500]} at 7,500 MiB"
+    yield "**A desktop's gain is smaller**, except for the 27B"
     short = f"{SHORT_DEPTH} tokens"
-    yield f"| Generation, context full | Generation, {short} | Prefill, {short} |"
-    for title, run in timed.items():
-        full = times_stock(run, full_depth(run), decimals=1)
-        prefill = times_stock(run, SHORT_DEPTH, "prefill_token_ms")
-        model = ", ".join(sized(title, run))
-        yield f"| {model} | **{full}** | {times_stock(run, SHORT_DEPTH)} | {prefill} |"
+    yield f"| Generation, {short} | Generation, context full | Prefill, {short} |"
+    for data, name in H200_RUNS.items():
+        (context, free_mib), full = setting(timed[data]), full_depth(timed[data])
+        cases = ((SHORT_DEPTH, GENERATION), (full, GENERATION), (SHORT_DEPTH, PREFILL))
+        model = f"{title_of(data)} at {context // 1024}k, {free_mib:,} MiB"
+        cells = [model, "On" if name == "lend" else "Off"]
+        yield f"| {' | '.join(cells + [both_ratios(data, name, *case) for case in cases])} |"
+
+
+def quick_passages():
+    checks = saved("quick-checks")
+    yield f"timed on {checks['cores']} cores"
+    for command, seconds in checks["seconds"].items():
+        yield f"{command} # {seconds:.0f} s"
 
 
 def study_passages():
@@ -161,11 +190,11 @@ def verdict_passages():
     fits = sum(verdict["fits_by_suite"].values())
     cases = f"{fits:,} fits and {verdict['lending']['sessions']:,} sessions"
     claim = f"{len(verdict['violations']) or 'no'} violations in {cases} ({verdict['label']})"
-    yield f"fitcheck verify # {claim}" if verdict.get("patches") == series_digest() else "verify"
+    yield f"finds {claim}" if verdict.get("patches") == series_digest() else "verify"
 
 
 CONDITIONS = "at equal VRAM, with generated weights, an f16 cache and one slot"
-SOURCES = [headline_passages, step_passages, h200_passages, study_passages, verdict_passages]
+SOURCES = [headline_passages, h200_passages, quick_passages, study_passages, verdict_passages]
 
 
 def unknown_figures(text):
@@ -183,8 +212,8 @@ def test_each_figure_is_what_its_saved_file_gives(source):
     assert [passage for passage in passages if passage not in README] == []
 
 
-@pytest.mark.parametrize("name", ["step-host-27b", *(f"h200-depth-{size}" for size in MODELS)])
-def test_both_tables_were_timed_under_the_stated_conditions(name):
+@pytest.mark.parametrize("name", ["step-host-27b", *H200_RUNS])
+def test_all_runs_were_timed_under_the_stated_conditions(name):
     run = saved(f"data/{name}")
     assert CONDITIONS in README
     assert run["label"] == ("measured" if "h200" in name else "measured, host share")
@@ -196,13 +225,44 @@ def test_both_tables_were_timed_under_the_stated_conditions(name):
         assert not [word for word in args if word.startswith(("-ctk", "-ctv", "--cache-type"))]
 
 
+def test_a_desktop_gains_less_than_the_h200_except_where_the_pages_say():
+    cases = [
+        (data, name, depth, field)
+        for data, name in H200_RUNS.items()
+        for depth in (SHORT_DEPTH, full_depth(saved(f"data/{data}")))
+        for field in (GENERATION, PREFILL)
+    ]
+    gains = {case: ratio for case in cases for ratio, noise in [measured_ratio(*case)] if not noise}
+    larger = [case for case, ratio in gains.items() if 1 < ratio < desktop_ratio(*case)]
+    assert larger == [("h200-depth-27b", "ffn", 61184, GENERATION)]
+    assert all(ratio < desktop_ratio(*case) < 1 for case, ratio in gains.items() if ratio < 1)
+
+
+def test_the_manual_has_a_desktops_ratio_beside_each_of_the_h200():
+    passages = [both_ratios("h200-depth-27b", "ffn", 61184, GENERATION, "pr-ladder")]
+    for data, name in H200_RUNS.items():
+        for depth in (SHORT_DEPTH, full_depth(saved(f"data/{data}"))):
+            ratios = [both_ratios(data, name, depth, field) for field in (GENERATION, PREFILL)]
+            passages += [" | ".join(ratios)] if name == "ffn" else ratios
+    assert [passage for passage in passages if passage not in RESULTS] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", saved("quick-checks")["seconds"])
+def test_a_quick_check_works_as_printed_and_needs_no_announcement(cli, tmp_path, command):
+    (tmp_path / "charts").symlink_to(ROOT / "charts")
+    done = cli(*command.split()[1:], cwd=tmp_path)
+    assert (done.returncode, bool(done.stdout)) == (0, True)
+    assert [line for line in done.stderr.splitlines() if not line.startswith("[")] == []
+
+
 def test_the_readme_has_no_other_figure():
     assert unknown_figures(README) == []
 
 
 def test_an_added_or_altered_figure_is_noticed():
     assert "3.1x" in unknown_figures(f"{README} It is 3.1x as fast.")
-    assert "**9.9x**" in unknown_figures(re.sub(r"\*\*[\d.]+x\*\*", "**9.9x**", README))
+    assert "(9.99x)" in unknown_figures(re.sub(r"\([\d.]+x\)", "(9.99x)", README))
 
 
 def prose(page):
