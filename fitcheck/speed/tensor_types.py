@@ -43,7 +43,7 @@ def tensor_type(name: str) -> TensorType:
     return TENSOR_TYPES.get(name) or _UNTIMED.get(name, _UNKNOWN)
 
 
-# Milliseconds for one 5120 x 17408 matrix from RAM on one such core. See docs/cpu-kernel.md.
+# Milliseconds for one 5120 x 17408 matrix from RAM on one such core: charts/kernel/zen3.csv.
 _TIMED_TOKENS = (1, 2, 4, 8, 16, 31)
 _GGML_MS: dict[str, tuple[float, ...]] = {
     "q4_K": (4.49, 7.2, 12.9, 34.4, 33.9, 60.7),

@@ -17,6 +17,7 @@ from fitcheck.speed.model import generation_tps
 from fitcheck.speed.work import Work
 from fitcheck.timing import results
 from tests.flow import FIXTURES, read_request
+from tests.timings import results_of, timed_arm
 
 SAVED = FIXTURES / "study_format_1.json"
 LLAMA = "llama-3.1-8b-q4_k_m"
@@ -97,29 +98,13 @@ def test_losses_at_every_depth_and_distance_from_the_best_are_named():
 @pytest.fixture
 def timed(tmp_path):
     """A MiB of FFN costs 10 µs and a MiB of the rest 15. The ladder takes 40 ms, ffn-only 50."""
-    sizes = dict.fromkeys(["free_mib", "cpu_weights_mib", "cpu_kv_mib", "host_mib"], 0)
-    fixed = {"fits": True, "stage": 2, "layer_map": "", "depths": [64], **sizes}
     runs = {"base": (3000, 15), "FFN": (2000, 25), "ffn": (1000, 40), "ffn-only": (1000, 50)}
-    saved = results.Results(
-        kind="depth",
-        label="measured",
-        model=LLAMA,
-        weights="generated",
-        date="",
-        request=[],
-        machine=results.Platform("a CPU", 2, 8, "a card", "", ""),
-        method=results.Method(1, 8, 64),
-        arms=[
-            results.Arm(
-                name, [], 2048, vram_mib=mib, samples=[results.Sample(0, 64, ms, 1)], **fixed
-            )
-            for name, (mib, ms) in runs.items()
-        ],
-        levers=[
-            results.TimedLever("", 1, "base", "FFN", 64),
-            results.TimedLever("", 2, "FFN", "ffn", 64),
-        ],
-    )
+    arms = [timed_arm(name, {64: [ms]}, mib, stage=2) for name, (mib, ms) in runs.items()]
+    levers = [
+        results.TimedLever("", 1, "base", "FFN", 64),
+        results.TimedLever("", 2, "FFN", "ffn", 64),
+    ]
+    saved = results_of(arms, LLAMA, levers=levers)
     results.save(saved, tmp_path / "timed.json")
     return tmp_path / "timed.json"
 

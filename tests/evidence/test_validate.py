@@ -14,6 +14,7 @@ from fitcheck.evidence.validate.text import print_validation
 from fitcheck.speed.coefficients import FITTED
 from fitcheck.timing import results
 from tests.flow import read_request
+from tests.timings import results_of, timed_arm
 
 TINY = "tinyllama-1.1b-q4_k_m"
 ROW = {"model": TINY, "args": "-c 2048 -ngl 10", "depth": 0, "tg": 50}
@@ -219,24 +220,9 @@ def test_a_bad_table_is_refused_with_its_cause(engine, tmp_path, content, cause)
 
 
 def test_the_first_model_of_a_machines_results_calibrates(engine, tmp_path, capsys):
-    samples = [results.Sample(n, 64, round_ms, 0.1) for n, round_ms in enumerate([20, 90, 10])]
-    sizes = dict.fromkeys(["free_mib", "vram_mib", "cpu_weights_mib", "cpu_kv_mib", "host_mib"], 0)
-    arm = results.Arm(
-        "ffn", ["-ngl", "9"], 2048, fits=True, stage=5, layer_map="", depths=[64], **sizes
-    )
-    arm.samples = samples
+    arm = timed_arm("ffn", {64: [20, 90, 10]}, args=["-ngl", "9"])
     for name, model in (("a", TINY), ("b", "phi-2-q4_k_m")):
-        saved = results.Results(
-            kind="depth",
-            label="measured, host share",
-            model=model,
-            weights="generated",
-            date="",
-            request=[],
-            machine=results.Platform("a CPU", 2, 8, "simulated card, idle", "", ""),
-            method=results.Method(3, 8, 64),
-            arms=[arm],
-        )
+        saved = results_of([arm], model, label="measured, host share")
         results.save(saved, tmp_path / f"{name}.json")
     (table,) = read_tables([tmp_path])
     assert table.is_host_share

@@ -1,4 +1,7 @@
+import csv
+import itertools
 import math
+from pathlib import Path
 
 import gguf
 import pytest
@@ -202,3 +205,16 @@ def test_requantizing_there_and_back_gives_the_models_own_types(engine):
 def test_an_unknown_quant_is_refused(engine):
     with pytest.raises(BadInputError, match="Q9_K"):
         requantized(engine, [find_model(LLAMA)], "Q9_K")
+
+
+@pytest.mark.parametrize(("path", "has_few_kernel"), [("avx2-off", False), ("avx2-ours", True)])
+def test_the_times_of_batches_are_those_of_the_saved_benchmark(path, has_few_kernel):
+    with (Path(__file__).parents[2] / "charts" / "kernel" / "zen3.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["threads"] == "1"]
+    ms = {(r["type"].lower(), int(r["tokens"]), r["path"]): float(r["median_ms"]) for r in rows}
+    timed = [name for name in TENSOR_TYPES if batch_time(name, 1, has_few_kernel=has_few_kernel)]
+    assert {name.lower() for name in timed} == {name for name, _, _ in ms}
+    for name, tokens in itertools.product(timed, (1, 2, 4, 8, 16, 31)):
+        expected = ms[name.lower(), tokens, path] / ms[name.lower(), 1, "avx2-off"]
+        found = batch_time(name, tokens, has_few_kernel=has_few_kernel)
+        assert found == pytest.approx(expected, rel=0.007), (name, tokens)  # both have 3 digits
