@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """Find the smallest --fit-target with which llama-server survives a full context.
 
-    It really runs the card out of memory, in about 7 starts of the server.
+    It really runs the card out of memory, usually within 8 starts of the server.
     Exits 0 with a target, 1 if none is safe, 2 on bad input or any other failure of the server.
 
     \b
