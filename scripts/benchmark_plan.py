@@ -1,8 +1,10 @@
-"""Time `fitcheck plan` for the 27B against stock's fit, and watch its memory. Run it alone."""
+"""Time `plan` and `serve` for the 27B against stock's fit, and watch memory. Run it alone."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 
@@ -18,9 +20,9 @@ FITCHECK = [sys.executable, "-P", "-m", "fitcheck"]
 PASSES = 5
 
 
-def wall_s(command: list[str]) -> float:
+def wall_s(command: list[str], **variables: str) -> float:
     start_s = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | variables)
     return time.perf_counter() - start_s
 
 
@@ -36,11 +38,31 @@ def peak_mib(command: list[str]) -> float:
     return peak_bytes / MIB
 
 
-def main() -> None:
+def stocks_fit(args: list[str]) -> list[str]:
+    return [*FITCHECK, "exec", *CARD, "llama-fit-params", *args, "--fit-order", "layers"]
+
+
+def time_serve() -> None:
+    """--dry-run does all that `serve` does before the server starts."""
+    args = ["-m", str(find_model(MODEL, vocabulary=True)), *CONTEXT]
+    serve = [*FITCHECK, "serve", "--dry-run", *CARD, *args]
+    passes_s = []
+    for _ in range(PASSES):
+        with tempfile.TemporaryDirectory() as cache:
+            first_s, again_s = (wall_s(serve, FITCHECK_CACHE=cache) for _ in range(2))
+        passes_s.append((first_s, again_s, wall_s(stocks_fit(args))))
+    first_s, again_s, stock_s = map(statistics.median, zip(*passes_s, strict=True))
+    print(
+        f"serve: first start {first_s:.2f} s, remembered {again_s:.2f} s; stock's fit "
+        f"{stock_s:.2f} s; ratios {first_s / stock_s:.2f} and {again_s / stock_s:.2f}"
+    )
+
+
+def time_plan() -> None:
     for name, vocabulary in {"built in": False, "full-size vocabulary": True}.items():
         args = ["-m", str(find_model(MODEL, vocabulary=vocabulary)), *CONTEXT]
         plan = [*FITCHECK, "plan", *CARD, *args]
-        stock = [*FITCHECK, "exec", *CARD, "llama-fit-params", *args, "--fit-order", "layers"]
+        stock = stocks_fit(args)
         plan_mib = peak_mib(plan)  # also the warm-up
         passes_s = [(wall_s(plan), wall_s(stock)) for _ in range(PASSES)]
         plan_s, stock_s = map(statistics.median, zip(*passes_s, strict=True))
@@ -51,4 +73,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    time_plan()
+    time_serve()

@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import PurePath
 from typing import Self
 
-from fitcheck.base.errors import BadInputError, FitcheckError
+from fitcheck.base.errors import BadInputError
 from fitcheck.base.typed import check_value, fault_in
 from fitcheck.base.units import MIB, is_size_unit, parse_count, parse_size_bytes
 from fitcheck.engine.results import Option
@@ -228,10 +228,9 @@ def split(words: Sequence[str]) -> Iterator[tuple[Option | None, list[str]]]:
 
 def spelt_out(words: Sequence[str]) -> list[str]:
     """Words that `parse` may refuse, for llama-server to judge, with -m and 64k written out."""
-    try:
+    options = {flag: option for option in _SIZE_OPTIONS for flag in option.flags}
+    if server_options.cache_info().currsize:  # a worker that has crashed or hung would do so again
         options = server_options()
-    except (FitcheckError, OSError):  # llama.cpp cannot be asked
-        options = {flag: option for option in _SIZE_OPTIONS for flag in option.flags}
     pending, spelt, is_in_step = deque(words), list[str](), True
     while pending:
         is_model = is_in_step and not pending[0].startswith("-") and "-m" not in spelt

@@ -22,6 +22,7 @@ from fitcheck.fit.placed import Placed, place, rooms_bytes
 from fitcheck.fit.ram import RamUse
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Rig
+from fitcheck.fit.spare_cards import too_full
 from fitcheck.fit.spelling import with_layers_counted_as_before
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import FETCHING_FLAGS, PLACEMENT_FLAGS
@@ -45,9 +46,9 @@ def decide(rig: Rig, given: CommandLine, depth: int | None) -> Decision:
         baseline = Baseline.of(place(_with_lending_stated(request), trace=True), depth)
         trials = _trials_for(baseline, given)
         search = ChangeSearch(trials, baseline.turn, baseline.is_patched, precision=THRESHOLD)
-        best = search.choice(search.lossless()) or trials.given
+        best = search.choice(_within_ram(search.lossless(), trials, given)) or trials.given
         fitted = _left_to_fit(best, trials, given)
-        if not fitted and given.has(*PLACEMENT_FLAGS):  # such as -fit on
+        if not fitted and given.has(*PLACEMENT_FLAGS):
             best = fitted = trials.given
         chosen = (fitted or best).placed
         line = chosen.request.line.without(*_OF_A_FIT) if fitted else chosen.line
@@ -63,6 +64,7 @@ def decide(rig: Rig, given: CommandLine, depth: int | None) -> Decision:
             login_file=str(login_file) if login_file else None,
             lines=[
                 *_change_lines(fitted or best, trials, is_fixed=not fitted),
+                *_lending_lines(fitted or best, trials),
                 *_speed_lines(fitted or best, trials),
                 *_warnings(fitted or best, given),
             ],
@@ -116,6 +118,18 @@ def _overrides(given: CommandLine, before: CommandLine, after: CommandLine) -> b
     return any(before.only(flag) != after.only(flag) for flag in flags)
 
 
+def _within_ram(found: list[Trial], trials: Trials, given: CommandLine) -> list[Trial]:
+    """No change may be the reason why a long chat outgrows the RAM."""
+    if _ram_of(trials.given.placed, given).excess_bytes:
+        return found
+    return [trial for trial in found if not _ram_of(trial.placed, given).excess_bytes]
+
+
+def _ram_of(placed: Placed, given: CommandLine) -> RamUse:
+    line = placed.line.without(*_NEVER_ADDED).plus(*given.only(*_NEVER_ADDED).words)
+    return RamUse.of(replace(placed.request, line=line), placed.loaded)
+
+
 def _left_to_fit(best: Trial, trials: Trials, given: CommandLine) -> Trial | None:
     """The same changes under the server's own --fit, if that is about as fast."""
     baseline, rig = trials.baseline, trials.baseline.request.rig
@@ -132,7 +146,8 @@ def _left_to_fit(best: Trial, trials: Trials, given: CommandLine) -> Trial | Non
     words += [word for each in best.changes if each.order for word in ("--fit-order", each.order)]
     placed = place(own.with_(*words), trace=True) if words else baseline.given
     fitted = trials.priced(placed, True, best.changes)
-    is_as_fast = fitted.seconds(baseline.turn) <= THRESHOLD * best.seconds(baseline.turn)
+    rival = trials.given if given.has(*PLACEMENT_FLAGS) else best  # as with -fit on
+    is_as_fast = fitted.seconds(baseline.turn) <= THRESHOLD * rival.seconds(baseline.turn)
     return fitted if (fitted.runs and is_as_fast) or not best.runs else None
 
 
@@ -143,9 +158,11 @@ def _least_room_bytes(placed: Placed) -> int:
 def _change_lines(best: Trial, trials: Trials, *, is_fixed: bool) -> Iterator[str]:
     ours = trials.baseline.ours
     changes = [change.text_with_flags for change in trials.in_order(best.changes - {AS_GIVEN})]
+    if AS_GIVEN not in best.changes:
+        changes += [f"leaving out {card.name}, which is full" for card in too_full(ours.loaded)]
     changes += ["a placement in place of --fit's"] if is_fixed else []
     if changes:
-        yield f"Added {listed(changes)}."
+        yield f"Changes: {listed(changes)}."
     elif not ours.loaded.cards:
         yield "No GPU is in use, so the model runs on the CPU, as given."
     elif ours.is_on_card:
@@ -153,17 +170,21 @@ def _change_lines(best: Trial, trials: Trials, *, is_fixed: bool) -> Iterator[st
     elif ours.request.settings.user_placed:
         yield "Your flags set the placement, so the model is served as given."
     else:
-        yield "Your flags need no change."
+        yield "No change would gain, so the model is served as given."
+
+
+def _lending_lines(best: Trial, trials: Trials) -> Iterator[str]:
+    ours = trials.baseline.ours
     if best.tiers:
         yield (
             f"Lending: the unused cache holds up to {to_mib(best.tiers[0].size_bytes):,.0f} MiB "
             "of the weights that do not fit the card."
         )
-    elif not ours.loaded.cards or ours.is_on_card:
+    elif not (ours.loaded.cards and best.runs) or best.placed.is_on_card:
         return
     elif not trials.baseline.is_patched:
         yield "No lending: your build lacks the patches. Without --llama-bin, fitcheck's own lends."
-    elif best.loan:
+    elif best.loan and not any(change.place for change in best.changes):
         yield f"No lending: {best.loan.lending.obstacle}. `fitcheck plan` shows what would help."
 
 
@@ -194,8 +215,7 @@ def _warnings(trial: Trial, given: CommandLine) -> Iterator[str]:
     if not placed.has_room:
         outcome = "takes some of its margin" if placed.is_held else "will run out of memory"
         yield f"Warning: this command {outcome}. `fitcheck plan` tells why, and how to mend it."
-    line = placed.line.without(*_NEVER_ADDED).plus(*given.only(*_NEVER_ADDED).words)
-    ram = RamUse.of(replace(placed.request, line=line), placed.loaded)
+    ram = _ram_of(placed, given)
     if missing_bytes := ram.excess_bytes:
         remedy = f"{' '.join(ram.flags)} would fit" if ram.flags else "`fitcheck advise` may help"
         yield (

@@ -11,6 +11,7 @@ from fitcheck.base.files import read_text
 from fitcheck.base.units import parse_depth
 from fitcheck.commands.serve.remembered import Decision, entry_path, recall, remember
 from fitcheck.engine import Card
+from fitcheck.engine.contents import why_no_card
 from fitcheck.engine.installed import Variables, program_path, simulating
 from fitcheck.fit.rig import Machine, Rig
 from fitcheck.flags.command_line import CommandLine, spelt_out, split
@@ -116,6 +117,8 @@ class Startup:
         self._take(pasted, line, rig)
         for note in dict.fromkeys([*pasted.launch.notes, *line.notes]):
             self.say(note)
+        if not (rig.has_card or self.bin_dir) and (why := why_no_card()):
+            self.say(why)
         if left_out := rig.leaves_out(line.words):
             self.say(f"Your build has no {', '.join(left_out)}, so it starts without.")
         decision = self._decision(rig, line, parse_depth(depth_text))
