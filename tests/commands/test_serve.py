@@ -189,10 +189,11 @@ def test_the_limit_of_its_service_counts_as_its_ram(model, tmp_path, monkeypatch
     assert "more than the 3,000 MiB here" in start(model, *SHORT).said
 
 
-def test_without_a_card_it_runs_on_the_cpu(model):
+def test_without_a_card_it_runs_on_the_cpu(model, monkeypatch):
+    monkeypatch.setattr(startup, "why_no_card", lambda: "Install a driver.")
     done = start(model, "-c", "2k", "--threads=1", vram=None, threads="3")
     assert done.words == ["-m", model, "-c", "2048", "--threads", "1", "--threads", "3"]
-    assert "No GPU" in done.said
+    assert done.said.startswith("Install a driver.\nNo GPU")
     assert done.startup.program == program_path("llama-server")
 
 
