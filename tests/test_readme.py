@@ -47,7 +47,7 @@ NOT_FIGURES = [
     "llama.cpp f5e6915c2",
     "PR 29027",
     "-c 60k",
-    "port 8080",
+    "port 9931",
     "The H200 ran",
 ]
 
