@@ -50,7 +50,7 @@ test-wheel: install
 
 test-windows: install
 	$(BIN)/cmake --build dist/windows --target test-fit-ladder test-kv-lend test-few-mulmat
-	$(BIN)/pytest tests/installs/test_windows.py
+	xvfb-run --auto-servernum $(BIN)/pytest tests/installs/test_windows.py
 
 test-floors: install
 	$(BIN)/python scripts/check_floors.py

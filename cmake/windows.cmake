@@ -11,4 +11,15 @@ install(FILES
     "${OPENSSL_ROOT_DIR}/bin/libcrypto-3-x64.dll"
     "${OPENSSL_ROOT_DIR}/bin/vcruntime140.dll"
     DESTINATION . COMPONENT fitcheck)
+
+# A conda package's licence stays where the package was unpacked.
+foreach(package openssl vc14_runtime)
+    file(GLOB record "${OPENSSL_ROOT_DIR}/../conda-meta/${package}-*.json")
+    file(READ "${record}" record)
+    string(JSON unpacked GET "${record}" extracted_package_dir)
+    install(DIRECTORY "${unpacked}/info/licenses/" DESTINATION licenses/${package} COMPONENT fitcheck)
+endforeach()
+foreach(package gcc-mingw-w64-base mingw-w64-common)
+    install(FILES /usr/share/doc/${package}/copyright DESTINATION licenses/${package} COMPONENT fitcheck OPTIONAL)
+endforeach()
 install(FILES "${PROJECT_SOURCE_DIR}/LICENSE" DESTINATION licenses RENAME LICENSE-fitcheck COMPONENT fitcheck)

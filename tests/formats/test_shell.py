@@ -15,6 +15,7 @@ from fitcheck.formats.cmd import Cmd
 from fitcheck.formats.powershell import PowerShell
 from fitcheck.formats.sh import Sh
 from tests.formats.shells import joined, split
+from tests.wine import wine_variables
 
 AWKWARD = [
     r"(^(blk\.(0|1)\.(ffn_up\.weight|ffn_down\.weight))$)=CPU",
@@ -58,9 +59,7 @@ def in_powershell(line, folder):
 def in_cmd(line, folder):
     (folder / "print.js").write_text(WINDOWS_PRINTER)
     (folder / "a.bat").write_text(f"@cscript //nologo print.js {line}\n", newline="\r\n")
-    own = {"WINEPREFIX": f"{os.environ['FITCHECK_CACHE']}-wine", "WINEDEBUG": "-all"}
-    own["WINEDLLOVERRIDES"] = "mscoree,mshtml,winemenubuilder.exe="  # which it would download
-    text = output(["wine", "cmd", "/c", "a.bat"], cwd=folder, env=os.environ | own)
+    text = output(["wine", "cmd", "/c", "a.bat"], cwd=folder, env=os.environ | wine_variables())
     return [unquote(row[1:]) for row in text.splitlines() if row.startswith("=")]
 
 
