@@ -1,4 +1,14 @@
-# What the Windows zip holds besides llama.cpp, so that it runs by itself.
+# What the Windows build needs besides llama.cpp, so that it compiles with Debian's MinGW and runs by itself.
+
+# MinGW-w64 10 declares these only for processes, where their layout and values are the same.
+include(CheckSymbolExists)
+check_symbol_exists(THREAD_POWER_THROTTLING_CURRENT_VERSION windows.h HAS_THREAD_THROTTLING)
+if(NOT HAS_THREAD_THROTTLING)
+    foreach(name STATE CURRENT_VERSION EXECUTION_SPEED)
+        set_property(SOURCE "${LLAMA_DIR}/ggml/src/ggml-cpu/ggml-cpu.c" TARGET_DIRECTORY ggml-base APPEND
+            PROPERTY COMPILE_DEFINITIONS THREAD_POWER_THROTTLING_${name}=PROCESS_POWER_THROTTLING_${name})
+    endforeach()
+endif()
 
 foreach(name libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll)
     execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${name}
