@@ -61,6 +61,26 @@ def test_git_am_then_export_changes_nothing(checkout, script, tmp_path):
     assert files_of(tmp_path / "patches") == files_of(ROOT / "patches")
 
 
+def test_git_am_works_where_git_checks_out_windows_line_endings(checkout, llama_source, tmp_path):
+    def git(*words):
+        settings = ["-c", "core.autocrlf=true", "-c", "user.name=a", "-c", "user.email=a@b.invalid"]
+        subprocess.run(["git", *settings, *words], cwd=checkout, check=True, capture_output=True)
+
+    def for_windows(path):
+        return path.read_bytes().replace(b"\n", b"\r\n")
+
+    for name in files_of(checkout):
+        (checkout / name).write_bytes(for_windows(checkout / name))
+    for patch in SERIES:
+        (tmp_path / patch.name).write_bytes(for_windows(patch))
+    git("init")
+    git("add", "--all")
+    git("commit", "--message", "unpatched")
+    git("am", *(tmp_path / patch.name for patch in SERIES))
+    for name in TOUCHED:
+        assert (checkout / name).read_bytes() == for_windows(llama_source / name)
+
+
 @pytest.mark.parametrize("archive", [None, "gztar", "zip"])
 def test_the_build_takes_a_users_source_and_leaves_it_untouched(
     checkout, script, tmp_path, llama_source, archive
@@ -189,7 +209,8 @@ def test_a_rebase_meets_at_most_65_hunks_outside_llama_bench():
 
 
 def test_the_pin_is_one_commit_everywhere():
-    for name in ("patches/upstream.txt", "patches/README.md", "cmake/llama.cmake", "README.md"):
+    pages = ("README.md", "docs/install.md")
+    for name in ("patches/upstream.txt", "patches/README.md", "cmake/llama.cmake", *pages):
         assert UPSTREAM_COMMIT in (ROOT / name).read_text()
 
 
