@@ -47,6 +47,7 @@ NOT_FIGURES = [
     "llama.cpp f5e6915c2",
     "PR 29027",
     "-c 60k",
+    "--vram 16GB",
     "port 9931",
     "The H200 ran",
 ]
@@ -132,7 +133,7 @@ def headline_passages():
         yield f"| {title} | {' | '.join(cells)} |"
     yield f"reads {run['method']['prefill_tokens']} tokens and writes 214"
     yield f"*{run['label']}*: the seconds of {run['machine']['threads']} CPU cores"
-    yield "70% of its drafts are assumed accepted"
+    yield "70% of the drafts are assumed accepted"
 
 
 def h200_passages():
@@ -279,6 +280,11 @@ def resolves(page, link):
     path, _, anchor = link.partition("#")
     target = (page.parent / path).resolve() if path else page
     return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def test_the_readme_lists_every_page_of_the_manual():
+    listed = re.findall(r"\| \[[^]]+\]\((docs/[\w-]+\.md)\) \|", README)
+    assert sorted(listed) == sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))
 
 
 def test_every_relative_link_resolves():
