@@ -1,5 +1,6 @@
 """What the extension answers. Sizes are llama.cpp's own accounting, in bytes."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -23,6 +24,9 @@ class Option(Struct, frozen=True):
     variables: list[str]  # the one that sets it, then any that switches it off
     n_values: int
     is_integer: bool
+
+    def is_any(self, flags: Iterable[str]) -> bool:
+        return not set(self.flags).isdisjoint(flags)
 
 
 class Preset(Struct, frozen=True):

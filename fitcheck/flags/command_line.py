@@ -56,7 +56,7 @@ class Argument:
     values: tuple[str, ...]
 
     def is_any(self, flags: Iterable[str]) -> bool:
-        return not set(self.option.flags).isdisjoint(flags)
+        return self.option.is_any(flags)
 
     @property
     def words(self) -> list[str]:
@@ -293,7 +293,7 @@ def _check_typed(words: Sequence[str]) -> None:
             may_be_secret = before in SECRET_FLAGS or any(flag in word for flag in SECRET_FLAGS)
             raise BadInputError(f"{'a word' if may_be_secret else _shown(word)} {fault}")
         before = word
-        is_free_text = option is not None and not set(option.flags).isdisjoint(FREE_TEXT_FLAGS)
+        is_free_text = option is not None and option.is_any(FREE_TEXT_FLAGS)
         for value in values:
             check_value(word, value, is_free_text=is_free_text)
 
@@ -321,7 +321,7 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         raise BadInputError(f"{flag}: neither fitcheck nor llama-server has this flag{hint}")
     option = options[flag]
-    if any(name in option.flags for name in PRINTING_FLAGS):
+    if option.is_any(PRINTING_FLAGS):
         raise BadInputError(f"{flag} loads no model; try `fitcheck exec llama-server {flag}`")
     if equals and not option.n_values:
         raise BadInputError(f"{flag} takes no value")
@@ -331,7 +331,7 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
         raise BadInputError(f"{flag} needs a value")
     values = [pending.popleft() for _ in range(option.n_values)]
     following = "".join(values[:1]).partition("=")[0]
-    if following in options and set(option.flags).isdisjoint(TEXT_FLAGS):
+    if following in options and not option.is_any(TEXT_FLAGS):
         raise BadInputError(
             f"{flag} needs a value before {following}; if your shell filled in an empty variable, "
             "put the whole command in single quotes"
@@ -351,13 +351,13 @@ def _spell_out(option: Option, flag: str, value: str) -> str:
         return _margins_mib(flag, value)
     if "-t" in option.flags and _UNFILLED.search(value):
         return value
-    if not set(option.flags).isdisjoint(INERT_FLAGS):
+    if option.is_any(INERT_FLAGS):
         with suppress(BadInputError):
             return str(parse_count(value, flag)) if option.is_integer else value
         return value
     if option.is_integer or ("-ngl" in option.flags and value not in ("auto", "all")):
         count = parse_count(value, flag)
-        if count < 0 and any(name in option.flags for name in ("-c", "-b", "-ub", "-fitc")):
+        if count < 0 and option.is_any(["-c", "-b", "-ub", "-fitc"]):
             raise BadInputError(f"{flag}: {value} is negative")
         if count == 0 and "-b" in option.flags:
             raise BadInputError(f"{flag}: a batch holds at least one token")

@@ -123,7 +123,7 @@ def _check_may_be_empty(option: Option, name: str) -> None:
     refusal = RefusedError(f"{name} is empty, which llama-server refuses; unset it, or fill it in")
     if option.is_integer:
         raise refusal
-    if set(option.flags).isdisjoint(INERT_FLAGS) and name.startswith("LLAMA_ARG_"):
+    if not option.is_any(INERT_FLAGS) and name.startswith("LLAMA_ARG_"):
         with Engine([Card(GIB)]) as engine:
             try:
                 engine.resolve([option.flags[0], ""])

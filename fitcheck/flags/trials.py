@@ -22,8 +22,8 @@ from fitcheck.flags.table import (
 
 def bears_on_result(option: Option) -> bool:
     if option.n_values and not option.is_integer:
-        return not set(option.flags).isdisjoint(TRIAL_TEXT_FLAGS)
-    return set(option.flags).isdisjoint(SERVING_FLAGS)
+        return option.is_any(TRIAL_TEXT_FLAGS)
+    return not option.is_any(SERVING_FLAGS)
 
 
 def trial_line(line: CommandLine) -> CommandLine:

@@ -136,7 +136,7 @@ def _without_caret(word: str) -> list[Word]:
 def _with_variables(launch: Launch, environment: Mapping[str, str]) -> Iterator[Word]:
     """A port, a key or a path that was quoted to keep it from the shell is a variable still."""
     for option, words in launch.arguments():
-        is_served = option and set(option.flags) & {*SERVING_FLAGS, *LOCAL_FILE_FLAGS, "-hft"}
+        is_served = option and option.is_any([*SERVING_FLAGS, *LOCAL_FILE_FLAGS, "-hft"])
         if is_served and not words[-1].references and (found := _VARIABLE.match(words[-1])):
             value = environment.get(name := found[1].strip("{}"))
             reference = Reference(name, found[0], "sh", value, is_unset=value is None)

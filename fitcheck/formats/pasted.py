@@ -132,7 +132,7 @@ class Pasted:
             ]
             if len(said) == len(words):
                 spelt.words.extend(said)
-            elif option and set(option.flags) & set(FETCHING_FLAGS):
+            elif option and option.is_any(FETCHING_FLAGS):
                 raise BadInputError(
                     f"{syntax} cannot say {restored[-1].references[0]} in {words[0]}"
                 )

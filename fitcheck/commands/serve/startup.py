@@ -156,14 +156,13 @@ class Startup:
         launch, words = pasted.launch, []
         key = launch.variables.get(_KEY_VARIABLE)
         for option, (flag, *values) in split(rig.spelt(line.words)):
-            names = set(option.flags if option else ())
             restored = [pasted.restored(option, value) for value in values]
-            if "--api-key" in names and restored == [key]:
+            if option and option.is_any(["--api-key"]) and restored == [key]:
                 continue  # it stays a variable, which no other user can see
             if launch.name:
                 for value in restored:
                     value.needed(flag)
-            if launch.folder and names & set(PATH_FLAGS):
+            if launch.folder and option and option.is_any(PATH_FLAGS):
                 restored = [w if w.references else Word(launch.path_here(w)) for w in restored]
             words += [Word(flag), *restored]
         self.words = words
