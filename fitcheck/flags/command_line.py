@@ -34,6 +34,8 @@ from fitcheck.flags.table import (
 
 _CARD_NAME = re.compile(rf"(?<![^=,])({'|'.join(BACKENDS)}|SIM)(\d\d?)(?=,|$)")
 _UNFILLED = re.compile(r"[$%`(]")  # of a variable or a command, such as $(nproc)
+_BACKSLASH = re.compile(r"\s*()\\\s*")
+_CONTINUATIONS = ("\\", "^", "`")  # of sh, cmd and PowerShell
 _MAX_PATTERN_DEPTH = 64
 _LONG_SPELLINGS = {"-dio": "--direct-io", "-ndio": "--no-direct-io"}
 # llama.cpp knows these only to refuse them. Each now has a flag for each kind of speculation.
@@ -78,8 +80,7 @@ class CommandLine:
     @classmethod
     def parse(cls, words: Sequence[str]) -> Self:
         """A word that belongs to no flag is the model. Suffixes such as 64k are spelt out."""
-        # Lines pasted from a script keep their continuations.
-        pending = deque(word for word in words if word.strip() != "\\")
+        pending = deque(without_continuations(words, _BACKSLASH))
         if pending and PurePath(pending[0]).name in ("llama-server", "llama-server.exe"):
             pending.popleft()
         _check_typed(pending)
@@ -224,6 +225,33 @@ def split(words: Sequence[str]) -> Iterator[tuple[Option | None, list[str]]]:
         if equals:
             pending.appendleft(attached)
         yield option, [flag, *(pending.popleft() for _ in range(option.n_values) if pending)]
+
+
+def without_continuations(words: Sequence[str], continued: re.Pattern[str]) -> list[str]:
+    """Pasted lines keep theirs. Of a word that is `continued`, only the first group stays."""
+    kept: list[str] = []
+    for index, word in enumerate(words):
+        found = continued.fullmatch(word)
+        if not found or _is_text_value(kept, word, words[index + 1 :]):
+            kept.append(word)
+        elif found[1]:
+            kept.append(found[1])
+    return kept
+
+
+def _is_text_value(before: Sequence[str], word: str, after: Sequence[str]) -> bool:
+    """Text may be any sign. A lone one is a continuation only if the real value follows it."""
+    *_, (option, given) = (None, []), *split(before)
+    if not (option and option.is_any([*FREE_TEXT_FLAGS, *SECRET_FLAGS]) and len(given) == 1):
+        return False
+    after = [each for each in after if each.strip() not in _CONTINUATIONS]
+    if word.strip() not in _CONTINUATIONS or not after or _is_flag(after[0]):
+        return True
+    # The next word belongs to no flag then, so it has to be the model.
+    return not any(
+        other.is_any(MODEL_FLAGS) if other else not _is_flag(its[0])
+        for other, its in split([*before, word, *after[1:]])
+    )
 
 
 def spelt_out(words: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from fitcheck.base.errors import BadInputError, naming
+from fitcheck.flags.command_line import without_continuations
 from fitcheck.flags.table import LOCAL_FILE_FLAGS, SERVING_FLAGS, server_options
 from fitcheck.formats import starts
 from fitcheck.formats.cmd import Cmd
@@ -24,6 +25,8 @@ _PROMPT = re.compile(
     r"|(\S+@\S++ \S++ )?[%$\u276f] |\[\S+@[^\]\n]++\][$#] |```\w*+[ \t]*+$)"
 )
 _VARIABLE = re.compile(r"\$(\{[A-Z_][A-Z\d_]*\}|[A-Z_][A-Z\d_]*)(?=/|$)")
+# A continuation stands alone. Those of cmd and PowerShell also stick to a flag or a number.
+_CONTINUED = re.compile(r"(-?[\d.]+|--?[a-z][a-z-]*)?[\^`]|\s*\\\s*")
 _LOST_BACKSLASHES = re.compile(r"[^\\/]+llama-server\.exe")
 
 _NOT_CODE = re.compile(r"""'[^']*+'|("[^"]*+")|(?<!\S)#.*""")
@@ -61,7 +64,7 @@ def launch_in(words: Sequence[str], environment: Mapping[str, str]) -> Launch:
     first, rest, run = "".join(words[:1]), list(map(Word, words[1:])), DryRun(environment, Budget())
     has_flags = re.search(r"\s--?[a-z]", first) and not (ASSIGNMENT.match(first) and rest)
     if _is_file(first) or not (has_flags or _SERVER.search(first)):
-        return _from_words([each for word in words for each in _without_caret(word)], run)
+        return _from_words([*map(Word, without_continuations(words, _CONTINUED))], run)
     with naming("the pasted command"):
         launch, *others = _from_text(_PROMPT.sub("", plain(first)), run)
     notes = ["Only the first of these commands is read; `plan --from` takes a whole script."]
@@ -125,12 +128,6 @@ def _bare(words: Sequence[Word]) -> Launch:
     """Flags without their program, after any variables."""
     front = list(takewhile(lambda w: w in ("$", "env") or re.match(r"[A-Z_][A-Z\d_]*=", w), words))
     return Launch(words[len(front) :], variables=assigned(front))
-
-
-def _without_caret(word: str) -> list[Word]:
-    """Continuations of cmd and PowerShell stand alone, or stick to a flag or a number."""
-    ended = re.fullmatch(r"(-?[\d.]+|--?[a-z][a-z-]*)?[\^`]", word)
-    return [Word(word)] if not ended else [Word(ended[1])] if ended[1] else []
 
 
 def _with_variables(launch: Launch, environment: Mapping[str, str]) -> Iterator[Word]:

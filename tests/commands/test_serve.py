@@ -183,6 +183,13 @@ def test_text_reaches_the_server_as_it_was_typed(model):
     assert shlex.split(done.startup.as_text())[-len(done.words) :] == done.words
 
 
+@pytest.mark.parametrize("sign", ["\\", "^", "`"])
+@pytest.mark.parametrize("unknown", [[], ["--new"]], ids=["planned", "as given"])
+def test_a_value_that_looks_like_a_continuation_reaches_the_server(model, sign, unknown):
+    flags = ["--dry-sequence-breaker", sign, "--api-key", f"1234{sign}", *unknown]
+    assert start(model, *flags, vram="8GB").words == ["-m", model, *flags]
+
+
 def test_the_limit_of_its_service_counts_as_its_ram(model, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{3000 * MIB}\n")
     monkeypatch.setattr(startup, "_CGROUPS", tmp_path)

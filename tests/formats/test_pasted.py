@@ -7,6 +7,8 @@ from fitcheck.fit.rig import Rig
 from fitcheck.flags import table as flags
 from fitcheck.formats import read_pasted
 
+SIGNS = ("\\", "^", "`")  # that continue a line
+
 
 @pytest.mark.parametrize(
     "words",
@@ -59,12 +61,36 @@ def test_ways_to_paste(words):
     assert (pasted.line.words, pasted.notes) == (["-c", "8192", "-m", "a b.gguf"], [])
 
 
-@pytest.mark.parametrize("value", ["> a; b | c # d", "$HOME", "~", "llama-server", "a ^ b", ""])
+@pytest.mark.parametrize(
+    "value",
+    ["> a; b | c # d", "$HOME", "~", "llama-server", "a ^ b", "", *SIGNS, " \\", "7^", ".`"],
+)
 def test_a_quoted_value_stays_as_it_is(value):
     words = ["-m", "a.gguf", "--alias", value]
     environment = {"HOME": "/home/a"}
     assert read_pasted([shlex.join(["llama-server", *words])], environment).line.words == words
     assert read_pasted(words[1:], environment).line.words == words
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("a.gguf -r ? -c 1", "-m a.gguf -r ? -c 1"),
+        ("a.gguf --api_key ? -c 1", "-m a.gguf --api-key ? -c 1"),
+        ("a.gguf -r=? ? -c 1", "-m a.gguf -r ? -c 1"),
+        ("a.gguf -r ? ? -c 1", "-m a.gguf -r ? -c 1"),
+        ("a.gguf -r ? \\ -c 1", "-m a.gguf -r ? -c 1"),
+        ("-r ? a-model", "-r ? -m a-model"),
+        ("a.gguf -r ? stop", "-m a.gguf -r stop"),
+        ("-r ? stop ? -hf a/b", "-r stop -hf a/b"),
+        ("-r --alias ? -m ? a.gguf", "-r --alias -m a.gguf"),
+        ("a.gguf -c ? 1 -fa ? -kvu ?", "-m a.gguf -c 1 -fa on -kvu"),
+    ],
+)
+def test_a_lone_sign_continues_the_line_unless_a_flag_needs_it_as_text(sign, typed, meant):
+    pasted = read_pasted(typed.replace("?", sign).split(), {})
+    assert pasted.line.words == meant.replace("?", sign).split()
 
 
 @pytest.mark.parametrize("program", ["llama-server", "llama-server.exe ^\n", "& llama-server"])

@@ -52,7 +52,7 @@ def meaning(line):
 @settings(profile, max_examples=profile.max_examples // 4)
 @given(requests, texts, st.integers(200, 400))
 def test_every_export_reads_back_the_same(_engine, model, tmp_path, flags, text, free_mib):
-    assume(text.strip() != "\\" and not {"-fa off", "-ctk q8_0 -ctv q8_0"} <= set(flags))
+    assume(not {"-fa off", "-ctk q8_0 -ctv q8_0"} <= set(flags))
     start = joined(Sh, ["llama-server", "-m", str(model), "--reasoning-budget-message", text])
     pasted = read_pasted([" ".join([start, "-c 2048 -fitt 20", *flags])], OUTSIDE)
     assert pasted.line.value("--reasoning-budget-message") == text
