@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -43,3 +45,13 @@ def cached(kind: str, key: object, name: str, write: Callable[[Path], None]) -> 
                 if not path.exists():  # else another process was quicker
                     raise
     return path
+
+
+def discard_other_versions(kind: str, version: str) -> None:
+    """Of what is `cached` as KIND-VERSION, where the version is a `digest`."""
+    of_kind = re.compile(rf"{re.escape(kind)}(-[\da-f]{{8}})+")
+    with scratch(cache_dir()) as trash:  # a folder that is half deleted must not pass for whole
+        for folder in cache_dir().iterdir():
+            if of_kind.fullmatch(folder.name) and not folder.name.startswith(f"{kind}-{version}-"):
+                with suppress(OSError):  # another user's, or another process was quicker
+                    folder.rename(trash / folder.name)

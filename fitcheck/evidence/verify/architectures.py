@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fitcheck.base.cache import cached
+from fitcheck.base.cache import cached, digest, discard_other_versions
 from fitcheck.base.errors import FitcheckError
 from fitcheck.base.needs import announce
 from fitcheck.base.units import GIB, MIB
@@ -24,6 +24,7 @@ TINY_FLAGS = ("-fitt", "0", "-c", "256", "-b", "64", "-ub", "64", "-np", "1", "-
 # llama.cpp's own bound between a backend and the CPU, in test-llama-archs.
 MAX_LOGITS_ERROR = 1e-4
 
+_KIND = "architectures"  # in the cache
 _ALL = "."
 ALL_MODELS_BYTES = 1271 * MIB  # llama.cpp's generator cannot tell beforehand, so a test holds this
 
@@ -31,8 +32,10 @@ ALL_MODELS_BYTES = 1271 * MIB  # llama.cpp's generator cannot tell beforehand, s
 def tiny_models(architectures: str = _ALL) -> list[Path]:
     """Models with random weights, for the architectures that match a regular expression."""
     generator = lib_dir() / "test-llama-archs"
+    build = digest(generator.read_bytes())
 
     def write(folder: Path) -> None:
+        discard_other_versions(_KIND, build)
         if architectures == _ALL:
             announce(writes={"llama.cpp's test models (kept)": ALL_MODELS_BYTES})
         folder.mkdir()
@@ -41,8 +44,7 @@ def tiny_models(architectures: str = _ALL) -> list[Path]:
         if done.returncode:
             raise FitcheckError(f"test-llama-archs failed: {done.stderr.strip()[-200:]}")
 
-    key = [generator.read_bytes(), architectures]
-    return sorted(cached("architectures", key, "models", write).glob("*.gguf"))
+    return sorted(cached(f"{_KIND}-{build}", architectures, "models", write).glob("*.gguf"))
 
 
 def check_architecture(path: Path, engine: Engine) -> Iterator[Outcome]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fitcheck.evidence.verify import options, sleep, unchanged
+from fitcheck.evidence.verify import architectures, options, sleep, unchanged
 from fitcheck.evidence.verify.architectures import check_architecture, check_real_loads, tiny_models
 from fitcheck.evidence.verify.judge import sweep
 from fitcheck.evidence.verify.probe import Probe
@@ -80,3 +80,23 @@ def test_a_model_that_does_not_load_is_a_violation_and_no_skip(engine, tmp_path)
     outcomes = [*sweep("x", probe, ["ffn"]), *check_real_loads("x", probe)]
     checks = [finding.check for outcome in outcomes for finding in outcome.violations]
     assert checks == ["does not load", "does not run"]
+
+
+def test_the_cache_keeps_the_test_models_of_only_one_build(tmp_path, monkeypatch):
+    def build(version):
+        generator = tmp_path / "test-llama-archs"
+        generator.write_text(f'#!/bin/sh\necho {version} > "$6/model.gguf"\n')
+        generator.chmod(0o755)
+
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("FITCHECK_CACHE", str(cache))
+    monkeypatch.setattr(architectures, "lib_dir", lambda: tmp_path)
+    others = {cache / "architectures-of-mine", cache / "skeleton-0123abcd"}
+    for folder in (*others, cache / "architectures-0123abcd"):  # the last is version 0.1's
+        folder.mkdir(parents=True)
+
+    for version in ("old", "new"):
+        build(version)
+        models = [*tiny_models("^llama$"), *tiny_models("^qwen3$")]
+        assert [model.read_text().strip() for model in models] == [version] * 2
+        assert set(cache.iterdir()) == others | {model.parents[1] for model in models}
