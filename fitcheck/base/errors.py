@@ -16,6 +16,10 @@ def shown(message: str) -> str:
     return redacted(message).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+def one_line(message: str) -> str:
+    return shown(" ".join(message.splitlines()))
+
+
 class FitcheckError(Exception):
     """The request could not be carried out. The message is one line, written for the user."""
 

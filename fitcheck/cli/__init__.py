@@ -13,10 +13,10 @@ import typer
 from msgspec import Struct
 from typer.core import TyperGroup
 
-from fitcheck.base.errors import ErrorKind, FitcheckError, shown
+from fitcheck.base.errors import ErrorKind, FitcheckError, one_line, shown
 from fitcheck.base.redaction import note_secrets
 from fitcheck.base.typed import fault_in, not_utf8
-from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE, join_units, print_json
+from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE, join_units, print_json, say
 from fitcheck.programs.handover import unwind_on_signals
 
 SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
@@ -106,9 +106,9 @@ def _run(words: list[str]) -> None:
 
 
 def _refuse(message: str, kind: ErrorKind) -> NoReturn:
-    message = _with_cause(shown(" ".join(message.splitlines())))
+    message = _with_cause(one_line(message))
+    say(message)
     with suppress(OSError):
-        print("fitcheck:", message, file=sys.stderr, flush=True)
         _print_refusal(message, kind)
     _leave(EXIT_BAD_INPUT)
 

@@ -4,9 +4,10 @@ from typing import Annotated
 import typer
 
 from fitcheck.base.console import console, progress_bar
+from fitcheck.base.errors import one_line
 from fitcheck.base.typed import words_of
 from fitcheck.cli.machine import NO_PREDICTION, with_machine
-from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_NO, Json, print_json
+from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_NO, Json, print_json, say
 from fitcheck.evidence.verify.matrix import run_matrix
 from fitcheck.evidence.verify.results import Verdict
 from fitcheck.evidence.verify.text import print_verdict
@@ -54,12 +55,12 @@ def command(
 
 
 def _tell(note: str) -> None:
-    print(" ".join(note.splitlines()), file=sys.stderr)
+    print(one_line(note), file=sys.stderr)
 
 
 def conclude(verdict: Verdict, as_json: bool) -> None:
     for line in verdict.bad_files:
-        print("fitcheck:", " ".join(line.splitlines()), file=sys.stderr)
+        say(line)
     if as_json:
         print_json(verdict)
     elif verdict.fits or verdict.lending or not verdict.bad_files:

@@ -1,10 +1,13 @@
-"""Options and exit codes that several commands have."""
+"""The options, exit codes and ways of printing that several commands have."""
 
+import sys
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 import typer
 
+from fitcheck.base.errors import one_line
 from fitcheck.base.units import is_size_unit
 
 EXIT_NO = 1  # it does not fit, a check failed, or the patches conflict
@@ -36,6 +39,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def say(message: str) -> None:
+    """One line on stderr. A log that cannot be written stops nothing."""
+    with suppress(OSError):
+        print("fitcheck:", one_line(message), file=sys.stderr, flush=True)
 
 
 def join_units(words: list[str]) -> list[str]:

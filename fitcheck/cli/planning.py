@@ -12,8 +12,8 @@ from rich.table import Table
 
 from fitcheck.api import Query, Reply, Result
 from fitcheck.base.console import ToCommand, console, print_notes
-from fitcheck.base.errors import BadInputError, ErrorKind, FitcheckError
-from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_NO, print_json
+from fitcheck.base.errors import BadInputError, ErrorKind, FitcheckError, one_line
+from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_NO, print_json, say
 from fitcheck.fit.placed import Answer
 from fitcheck.fit.request import Request
 from fitcheck.formats import EXPORTS
@@ -98,8 +98,8 @@ def _answer_each(
         try:
             reply = query.reply(launch, work)
         except FitcheckError as error:
-            message = " ".join(str(error).splitlines())
-            console(stderr=True).print(f"fitcheck: {launch.name}: {message}", soft_wrap=True)
+            message = one_line(str(error))
+            say(f"{launch.name}: {message}")
             entries[launch.name] = printer.entry(
                 None, name=launch.name, error=message, error_kind=error.kind
             )

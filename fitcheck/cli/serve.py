@@ -1,13 +1,11 @@
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fitcheck.base.errors import BadInputError, shown
+from fitcheck.base.errors import BadInputError
 from fitcheck.cli.machine import with_machine
-from fitcheck.cli.options import LLAMA_FLAGS, Depth, Words
+from fitcheck.cli.options import LLAMA_FLAGS, Depth, Words, say
 from fitcheck.commands.serve.startup import Startup
 from fitcheck.fit.rig import Machine
 from fitcheck.programs.handover import become, let_go
@@ -49,7 +47,7 @@ def command(
     """
     if quant is not None:
         raise BadInputError("--quant does not apply: only a file in that quant can be served")
-    startup, typed, launch = Startup(stated, _say), words or [], None
+    startup, typed, launch = Startup(stated, say), words or [], None
     try:
         if launcher is not None:
             from fitcheck.api import Query  # slow to import, and most starts do without
@@ -63,8 +61,3 @@ def command(
         print(startup.as_text())
     else:
         become(startup.program, startup.words, startup.all_variables)
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):  # a log that cannot be written does not stop llama-server either
-        print("fitcheck:", shown(" ".join(text.splitlines())), file=sys.stderr, flush=True)
