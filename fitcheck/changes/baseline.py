@@ -11,11 +11,9 @@ from fitcheck.fit.placed import Placed
 from fitcheck.fit.request import Request
 from fitcheck.fit.spare_cards import too_full, without_cards
 from fitcheck.flags.command_line import CommandLine
-from fitcheck.flags.table import PATCHED_FLAGS, PLACEMENT_FLAGS
+from fitcheck.flags.table import PATCHED_ONLY_FLAGS, PLACEMENT_FLAGS
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.machine import hardware_for
-
-PATCHED_ONLY_FLAGS = (*PATCHED_FLAGS, "--mmproj-ram")  # the last changes what a placement takes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from msgspec import structs
 from fitcheck.base.errors import RefusedError
 from fitcheck.base.turn import Turn
 from fitcheck.changes import placers
-from fitcheck.changes.baseline import PATCHED_ONLY_FLAGS, Baseline
+from fitcheck.changes.baseline import Baseline
 from fitcheck.changes.levers import Change, Lever
 from fitcheck.changes.spread import suits_spreading
 from fitcheck.engine import HOST, Engine
@@ -20,7 +20,7 @@ from fitcheck.fit.placed import Loan, Placed
 from fitcheck.fit.ram import RamUse
 from fitcheck.fit.request import Request
 from fitcheck.fit.spare_cards import gpus_of, too_full
-from fitcheck.flags.table import MODEL_FLAGS, PATCHED_FLAGS, WITH_LENDING
+from fitcheck.flags.table import MODEL_FLAGS, PATCHED_FLAGS, PATCHED_ONLY_FLAGS, WITH_LENDING
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.model import Speed, gain_range, generation_tps, speed_of, step_seconds
 from fitcheck.speed.settings import work_of

@@ -12,7 +12,7 @@ from fitcheck.cli.options import EXIT_NO, LLAMA_FLAGS, Json, Words, print_json
 from fitcheck.commands.headroom import DEFAULT_STEP_MIB, Headroom, find_headroom, headroom_section
 from fitcheck.fit.request import open_request
 from fitcheck.fit.rig import Machine
-from fitcheck.flags.trials import spelt_out
+from fitcheck.flags.trials import with_inherited_flags
 
 PARSING = LLAMA_FLAGS
 
@@ -69,7 +69,7 @@ def command(
         raise BadInputError(f"--unplanned is for simulated cards; {remedy}")
 
     cards = tuple(replace(card, unplanned_bytes=unplanned_bytes) for card in rig.cards)
-    line = spelt_out(pasted.line)
+    line = with_inherited_flags(pasted.line)
     with open_request(replace(rig, cards=cards), line) as request, progress_bar() as progress:
         found = find_headroom(request, step_mib, patience, progress)
 

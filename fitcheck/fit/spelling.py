@@ -7,10 +7,16 @@ from itertools import pairwise
 
 from fitcheck.fit.overrides import overrides_of, with_overrides
 from fitcheck.flags.command_line import Argument, CommandLine
-from fitcheck.flags.table import NEEDED_FLAGS, OFF, PATH_FLAGS, spellings_of
+from fitcheck.flags.table import (
+    ALL_LAYERS,
+    NEEDED_FLAGS,
+    OFF,
+    PATH_FLAGS,
+    SCALED_FLAGS,
+    spellings_of,
+)
 from fitcheck.programs.builds import Help, windows_path
 
-_ALL_LAYERS = "999"
 _SHORTHANDS = ("-cmoe", "-ncmoe", "-ncffn")
 # A pinned command fits nothing, so these say nothing.
 _FIT_FLAGS = ("-fit", "-fitt", "-fitc", "--fit-order")
@@ -131,10 +137,10 @@ def _respelt(argument: Argument, build: Help) -> list[str] | None:
     if argument.values and not _takes_value(entry):  # it was a plain switch
         return [] if value in OFF else [flag]
     if argument.is_any(["-ngl", "-ngld"]) and not value.isdigit() and "'all'" not in entry:
-        return [flag, _ALL_LAYERS]
+        return [flag, ALL_LAYERS]
     if argument.is_any(["-np"]) and value == "-1" and "auto" not in entry:
         return []
-    if argument.is_any(["--lora-scaled", "--control-vector-scaled"]) and "FNAME SCALE" in entry:
+    if argument.is_any(SCALED_FLAGS) and "FNAME SCALE" in entry:
         return [word for each in value.split(",") for word in (flag, *each.rsplit(":", 1))]
     choices = set(re.findall(r"[\w-]+", entry))
     if argument.is_any(_CHOICE_FLAGS) and not set(value.split(",")) <= choices:

@@ -26,6 +26,7 @@ from fitcheck.flags.table import (
     RETIRED_LOAD_MODES,
     RETIRED_OPTIONS,
     RETIRED_SWITCHES,
+    SCALED_FLAGS,
     SECRET_FLAGS,
     SPECULATION_FLAGS,
     TEXT_FLAGS,
@@ -40,14 +41,13 @@ _MAX_PATTERN_DEPTH = 64
 _LONG_SPELLINGS = {"-dio": "--direct-io", "-ndio": "--no-direct-io"}
 # llama.cpp knows these only to refuse them. Each now has a flag for each kind of speculation.
 _DRAFT_BOUNDS = {"--draft-max": "n-max", "--draft-min": "n-min"}
-_SCALED_FLAGS = ("--lora-scaled", "--control-vector-scaled")
+# What `spelt_out` knows of llama-server's options where no worker can tell it.
 _SIZE_OPTIONS = (
-    *(Option(flags, [], [], 1, True) for flags in (["-c", "--ctx-size"], ["-fitc", "--fit-ctx"])),
-    *(
-        Option(flags, [], [], 1, True)
-        for flags in (["-b", "--batch-size"], ["-ub", "--ubatch-size"])
-    ),
-    Option(["-fitt", "--fit-target"], [], [], 1, False),
+    Option(["-c", "--ctx-size"], [], [], n_values=1, is_integer=True),
+    Option(["-fitc", "--fit-ctx"], [], [], n_values=1, is_integer=True),
+    Option(["-b", "--batch-size"], [], [], n_values=1, is_integer=True),
+    Option(["-ub", "--ubatch-size"], [], [], n_values=1, is_integer=True),
+    Option(["-fitt", "--fit-target"], [], [], n_values=1, is_integer=False),
 )
 
 
@@ -366,7 +366,7 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
         )
     if "-fitt" in option.flags and pending and is_size_unit(pending[0]):
         values[0] += pending.popleft()
-    if flag in _SCALED_FLAGS and pending and re.fullmatch(r"-?[\d.]+", pending[0]):
+    if flag in SCALED_FLAGS and pending and re.fullmatch(r"-?[\d.]+", pending[0]):
         values[0] += f":{pending.popleft()}"  # older builds take the scale as a second word
     if "-ot" in option.flags:
         _check_overrides(values[0])

@@ -13,7 +13,15 @@ from fitcheck.base.units import GIB
 from fitcheck.engine import Card, Engine, config
 from fitcheck.engine.results import Option, Preset
 from fitcheck.flags.command_line import Argument, CommandLine, split
-from fitcheck.flags.table import INERT_FLAGS, MEMORY_FLAGS, MODEL_FLAGS, OFF, ON, server_options
+from fitcheck.flags.table import (
+    INERT_FLAGS,
+    MEMORY_FLAGS,
+    MODEL_FLAGS,
+    MODEL_SOURCE_FLAGS,
+    OFF,
+    ON,
+    server_options,
+)
 
 _COMPANION_FLAGS = ("-mmu", "-hfd")
 
@@ -142,8 +150,8 @@ def _as_llama_cpp_reads(argument: Argument, origin: object) -> Argument:
 
 def _with_model_named(line: CommandLine) -> CommandLine:
     """A printed command names its model, wherever that came from. A typed one stands alone."""
-    has_own = CommandLine(line.arguments).has("-m", "-hf", "-mu")
+    has_own = CommandLine(line.arguments).has(*MODEL_SOURCE_FLAGS)
     named = _COMPANION_FLAGS if has_own else (*MODEL_FLAGS, *_COMPANION_FLAGS)
     last = {a.option.flags[0]: a for a in line.inherited if a.is_any(named) and all(a.values)}
     line = replace(line, arguments=(*last.values(), *line.arguments))
-    return line.without_inherited(*named, "-m", "-hf", "-mu")
+    return line.without_inherited(*named, *MODEL_SOURCE_FLAGS)

@@ -13,12 +13,14 @@ from fitcheck.engine.client import Engine
 from fitcheck.engine.results import Option
 
 MODEL_FLAGS = ("-m", "-hf", "-hff", "-mu")
+MODEL_SOURCE_FLAGS = ("-m", "-hf", "-mu")  # each is enough to name a model
 FETCHING_FLAGS = ("-hf", "-mu", "-mmu", "-hfd")
 OVERRIDE_FLAGS = ("-ot", "-cmoe", "-ncmoe", "-ncffn")
 PLACEMENT_FLAGS = ("-ngl", "-ts", *OVERRIDE_FLAGS, "-fit")  # each keeps --fit from placing
 SPECULATION_FLAGS = ("--spec-type", "--spec-default", "-md", "-hfd")
 DEVICE_FLAGS = ("-ot", "-otd", "-dev", "-devd", "-mmdev")  # their values name cards
 PATCHED_FLAGS = ("--fit-order", "--kv-lend")  # only a patched build takes them
+PATCHED_ONLY_FLAGS = (*PATCHED_FLAGS, "--mmproj-ram")  # the last changes what a placement takes
 # The variables of these become flags, so that a correction can change them.
 MEMORY_FLAGS = (
     *("-c", "-np", "-b", "-ub", "-t", "-ctk", "-ctv", "-fa", "-kvo", "--swa-full"),
@@ -39,6 +41,7 @@ SERVING_FLAGS = (
 )
 LOCAL_FILE_FLAGS = ("--api-key-file", "--chat-template-file", "--slot-save-path")
 LOADED_FILE_FLAGS = ("-m", "-md", "--mmproj", "--lora", "--control-vector")
+SCALED_FLAGS = ("--lora-scaled", "--control-vector-scaled")  # each takes FILE:SCALE
 SECRET_FLAGS = ("--api-key", "-hft", "--connect-code", "--mcp-servers-json")
 ROUTER_FLAGS = (
     *("--models-dir", "--models-preset", "--models-max", "--models-memory-margin"),
@@ -120,6 +123,7 @@ ON, OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
 SMALLEST_CONTEXT = 4096  # that --fit cuts a context to
 MAX_THREADS = 512
+ALL_LAYERS = "999"  # for -ngl, in the one spelling that every program and version reads
 
 # Every older guide has these flags. --load-mode has replaced them.
 RETIRED_LOAD_MODES = {

@@ -58,8 +58,8 @@ def config_line() -> CommandLine:
     return trial_line(CommandLine(tuple(last.values()))).without(*MODEL_FLAGS, *PRINTING_FLAGS)
 
 
-def spelt_out(line: CommandLine) -> CommandLine:
-    """With what it inherits as flags: results record those, and any build obeys them.
+def with_inherited_flags(line: CommandLine) -> CommandLine:
+    """What it inherits becomes flags: results record those, and any build obeys them.
 
     A trial's server reads config.ini too, so what adds up is left to that.
     """

@@ -9,12 +9,11 @@ from fitcheck.fit.overrides import overrides_of
 from fitcheck.fit.placed import Placed
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
-from fitcheck.flags.table import MODEL_FLAGS, PLACEMENT_FLAGS, server_options
+from fitcheck.flags.table import ALL_LAYERS, MODEL_FLAGS, PLACEMENT_FLAGS, server_options
 from fitcheck.formats.pasted import Invocation, Pasted
 from fitcheck.formats.script import Script
 from fitcheck.formats.words import Word
 
-_ALL_LAYERS = "999"  # the one spelling that every program and version reads
 _IN_EVERY_EXPORT = (*MODEL_FLAGS, "-c", "-fitt", *PLACEMENT_FLAGS)
 
 
@@ -54,7 +53,7 @@ class Planned:
     @property
     def gpu_layers(self) -> str:
         value = self.line.value("-ngl") or "all"
-        return value if value.isdigit() else _ALL_LAYERS
+        return value if value.isdigit() else ALL_LAYERS
 
     @property
     def overrides(self) -> list[str]:

@@ -16,7 +16,7 @@ from fitcheck.base.errors import BadInputError, FitcheckError, naming
 from fitcheck.engine import Engine
 from fitcheck.engine.results import Settings
 from fitcheck.flags.command_line import CommandLine
-from fitcheck.flags.table import FETCHING_FLAGS
+from fitcheck.flags.table import FETCHING_FLAGS, MODEL_SOURCE_FLAGS
 from fitcheck.models import hub
 from fitcheck.models.files import find_model, is_url, public_url, shard_names, shards
 from fitcheck.models.partial import unfinished_blob, unfinished_download
@@ -307,7 +307,7 @@ class Sources:
 
 
 def with_addresses(line: CommandLine) -> CommandLine:
-    for flag in ("-m", "-hf", "-mu"):
+    for flag in MODEL_SOURCE_FLAGS:
         if (words := hub.flags_for(line.value(flag) or "")) and words != [flag, line.value(flag)]:
             line = line.without(flag).with_(*words)
     for flag in ("--mmproj", "-mmu"):

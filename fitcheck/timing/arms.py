@@ -13,7 +13,7 @@ from fitcheck.fit.request import Request, open_request
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import MODEL_FLAGS
-from fitcheck.flags.trials import spelt_out, trial_line
+from fitcheck.flags.trials import trial_line, with_inherited_flags
 from fitcheck.timing.results import Arm
 
 DEFAULT_CONTEXT = 32768
@@ -72,7 +72,7 @@ def open_timed(
     rig: Rig, line: CommandLine, context: int = DEFAULT_CONTEXT, *, roomy: bool = False
 ) -> Iterator[Request]:
     """Where the rig has no card, simulate one that is too small for the model, unless `roomy`."""
-    line = spelt_out(line)
+    line = with_inherited_flags(line)
     with open_request(rig if rig.has_card else rig.with_card(TIB), line) as given:
         request = with_defaults(given, context)
         if not (rig.has_card or roomy):

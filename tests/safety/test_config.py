@@ -12,7 +12,7 @@ from fitcheck.engine.installed import environment, lib_dir, users_environment
 from fitcheck.evidence.verify.shapes import cut_model
 from fitcheck.flags.resolve import resolve
 from fitcheck.flags.table import MEMORY_FLAGS, server_options
-from fitcheck.flags.trials import bears_on_result, config_line, spelt_out
+from fitcheck.flags.trials import bears_on_result, config_line, with_inherited_flags
 from fitcheck.programs.builds import version
 from fitcheck.programs.server import OutOfMemoryError, serve
 from tests.builds import stock_build
@@ -70,7 +70,7 @@ def test_its_settings_are_spelt_out_as_llama_cpp_reads_them(users_file, args):
         "alias = mine\nunknown = 1\n[*]\nctx-size = 512\nctk = q8_0\nnp = 3\n"
         "[a-model]\nctv = q4_0\n"
     )
-    spelt = spelt_out(resolve([*args, "--parallel", "2"], {"LLAMA_ARG_BATCH": "512"}))
+    spelt = with_inherited_flags(resolve([*args, "--parallel", "2"], {"LLAMA_ARG_BATCH": "512"}))
     assert " ".join(spelt.without(*args[::2]).words) == (
         "-b 512 --parallel 2 -c 1024 -ctk q8_0 --swa-full -nkvo -ub 128"
     )
@@ -83,7 +83,7 @@ def test_its_settings_are_spelt_out_as_llama_cpp_reads_them(users_file, args):
 def test_what_adds_up_is_not_given_twice(users_file):
     users_file.write_text("lora = a.gguf\n")
     assert config_line().words == ["--lora", "a.gguf"]
-    assert spelt_out(resolve([], {})).words == []
+    assert with_inherited_flags(resolve([], {})).words == []
 
 
 def test_the_rest_of_the_users_settings_are_still_found(users_file):

@@ -6,13 +6,13 @@ from rich.console import Console
 from rich.table import Table
 
 from fitcheck.base.console import ToCommand, print_notes, table
-from fitcheck.changes.baseline import PATCHED_ONLY_FLAGS
 from fitcheck.changes.search import THRESHOLD
 from fitcheck.changes.text import card_lines, figure, generation_with_range, hardware_lines
 from fitcheck.commands.plan.forecast import PredictedPlan
 from fitcheck.commands.plan.opening import opening, speeds_text, way_text
 from fitcheck.commands.plan.remedies import Diagnosis, LentTier
 from fitcheck.fit.placement import DeviceUse, Placement, layer_map
+from fitcheck.flags.table import PATCHED_ONLY_FLAGS
 
 _LEGEND = {
     "#": "on the card",

@@ -14,7 +14,7 @@ from fitcheck.base.units import MIB
 from fitcheck.engine.installed import install_dir, lib_dir, overlaid
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
-from fitcheck.flags.table import FETCHING_FLAGS, INERT_FLAGS, LOADED_FILE_FLAGS
+from fitcheck.flags.table import FETCHING_FLAGS, INERT_FLAGS, LOADED_FILE_FLAGS, SCALED_FLAGS
 from fitcheck.models.files import shard_names
 from fitcheck.speed.profile import profile_path
 
@@ -74,7 +74,7 @@ def _files(rig: Rig, line: CommandLine) -> Iterator[Path]:
     """The model's, the profile, and the programs' own: a checkout's version never changes."""
     values = [value for flag in LOADED_FILE_FLAGS for value in line.values(flag)]
     names = [*values, *",".join(values).split(",")]
-    for flag in ("--lora-scaled", "--control-vector-scaled"):
+    for flag in SCALED_FLAGS:
         names += [each.rpartition(":")[0] for each in ",".join(line.values(flag)).split(",")]
     if line.has(*FETCHING_FLAGS):
         with rig.engine() as engine:

@@ -15,7 +15,13 @@ from fitcheck.engine.contents import why_no_card
 from fitcheck.engine.installed import Variables, program_path, simulating
 from fitcheck.fit.rig import Machine, Rig
 from fitcheck.flags.command_line import CommandLine, spelt_out, split
-from fitcheck.flags.table import MEMORY_FLAGS, MODEL_FLAGS, PATH_FLAGS, variables_of
+from fitcheck.flags.table import (
+    MEMORY_FLAGS,
+    MODEL_FLAGS,
+    MODEL_SOURCE_FLAGS,
+    PATH_FLAGS,
+    variables_of,
+)
 from fitcheck.formats import Launch, Pasted, read_launch
 from fitcheck.formats.arguments import launch_in
 from fitcheck.formats.pasted import becomes_a_flag
@@ -144,7 +150,7 @@ class Startup:
             self.say("It runs outside its container, and so without the container's --host.")
         self._take(pasted, line, Rig())
         # These are flags now. The server would add some up, and misread 60k.
-        restated = variables_of((*MEMORY_FLAGS, "-m", "-hf", "-mu"))
+        restated = variables_of((*MEMORY_FLAGS, *MODEL_SOURCE_FLAGS))
         restated |= set(filter(becomes_a_flag, launch.variables))
         withheld = {name for name, value in pasted.variables.items() if value is None}
         self.variables |= dict.fromkeys(sorted(restated | withheld))
