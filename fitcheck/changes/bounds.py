@@ -12,7 +12,7 @@ from fitcheck.base.turn import Turn
 from fitcheck.base.units import MIB
 from fitcheck.changes.trials import Trial
 from fitcheck.engine import HOST
-from fitcheck.fit.moves import size_bytes
+from fitcheck.engine.results import size_bytes
 from fitcheck.speed.model import seconds, step_seconds, token_seconds
 from fitcheck.speed.settings import work_of
 

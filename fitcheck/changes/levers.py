@@ -187,8 +187,7 @@ def batch(baseline: Baseline) -> Iterator[Change]:
 def mtp(baseline: Baseline) -> Iterator[Change]:
     request = baseline.request
     now = drafts_of(request)
-    has_layer = any(".nextn." in tensor.name for tensor in request.header.tensors)
-    if not now and (request.speculation or not has_layer):
+    if not now and (request.speculation or not request.header.has_mtp_layer):
         return
     if now:
         drops = (*SPECULATION_FLAGS, "--spec-draft-n-max")

@@ -9,7 +9,7 @@ from fitcheck.base.errors import RefusedError
 from fitcheck.base.units import MIB
 from fitcheck.changes.spread import spread, suits_spreading
 from fitcheck.engine import Fit, Inspection
-from fitcheck.fit.moves import size_bytes
+from fitcheck.engine.results import size_bytes
 from fitcheck.fit.overrides import Override, overrides_of, with_overrides
 from fitcheck.fit.placed import Placed, place, rooms_bytes
 from fitcheck.fit.placement import is_moved

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from fitcheck.engine import HOST, Fit, Inspection, Tensor
-from fitcheck.fit.moves import size_bytes
+from fitcheck.engine.results import size_bytes
 from fitcheck.fit.overrides import pattern
 from fitcheck.fit.placed import Placed, rooms_bytes
 from fitcheck.fit.placement import is_ffn, is_moved

@@ -57,7 +57,7 @@ class Trial:
     @property
     def starts(self) -> bool:
         """Also where it takes some of its margin."""
-        return self.placed.is_held and not self.placed.missing_ram_bytes
+        return self.placed.loaded.is_held and not self.placed.missing_ram_bytes
 
     @property
     def tiers(self) -> list[Tier]:
@@ -178,7 +178,8 @@ class Trials:
 
     def loan(self, placed: Placed) -> Loan | None:
         """None where there is nothing to lend to, or the user has turned lending off."""
-        if placed.is_on_card or not placed.is_held or placed.request.settings.kv_lend == "off":
+        is_off = placed.request.settings.kv_lend == "off"
+        if is_off or placed.is_on_card or not placed.loaded.is_held:
             return None
         key = "loan", *placed.line.words, placed.request.rig.cards, *self.depths
         return self._once(key, lambda: Loan.of(placed, [self.baseline.depth, *self.depths]))

@@ -19,7 +19,6 @@ from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import MODEL_FLAGS, WITH_LENDING, WITH_MTP
-from fitcheck.programs.builds import can_lend
 from fitcheck.timing.arms import make_arm, needed_bytes, open_timed
 from fitcheck.timing.campaign import (
     Campaign,
@@ -103,18 +102,14 @@ def depth_arms(request: Request, asked: Sequence[str], *, quick: bool) -> Sequen
     if asked:
         return asked
     names = [*(("ffn", STOCK) if quick else _USUAL_ARMS), *([] if obstacle else [LEND])]
-    if _has_mtp_layer(request) and not (quick or request.speculation):
+    if request.header.has_mtp_layer and not (quick or request.speculation):
         names += [f"{name}+{MTP}" for name in _HEADLINE_ARMS if name in names]
     return names
 
 
-def _has_mtp_layer(request: Request) -> bool:
-    return request.header.key("nextn_predict_layers") > 0
-
-
 def _lending_obstacle(request: Request) -> str:
-    if (bin_dir := request.rig.bin_dir) and not can_lend(bin_dir):
-        return f"the llama-server in {bin_dir} has no --kv-lend; see `fitcheck patch`"
+    if request.rig.can_lend is False:
+        return f"the llama-server in {request.rig.bin_dir} has no --kv-lend; see `fitcheck patch`"
     placed = place(_in_ffn_order(request))
     # A model that fits whole gets a message of its own.
     return Loan.of(placed).lending.obstacle if placed.placement.stage else ""
@@ -185,7 +180,7 @@ def _arm(name: str, request: Request) -> Arm:
         raise BadInputError(f"--arm {name}: choose from {', '.join(ARM_NAMES)}, or NAME='FLAGS'")
     if not set(suffixes) <= set(SUFFIXES):
         raise BadInputError(f"--arm {name}: after a +, choose from {', '.join(SUFFIXES)}")
-    if MTP in suffixes and not _has_mtp_layer(request):
+    if MTP in suffixes and not request.header.has_mtp_layer:
         raise BadInputError(f"--arm {name}: {request.name} has no MTP layer")
     if MTP in suffixes:
         request = request.with_(*WITH_MTP)

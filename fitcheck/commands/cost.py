@@ -9,7 +9,8 @@ from fitcheck.base.console import Progress
 from fitcheck.base.errors import BadInputError
 from fitcheck.base.turn import DEFAULT_DRAFTS
 from fitcheck.engine import HOST, Tensor
-from fitcheck.fit.moves import Weights, size_bytes
+from fitcheck.engine.results import size_bytes
+from fitcheck.fit.moves import Weights
 from fitcheck.fit.placed import place
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Rig

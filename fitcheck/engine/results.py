@@ -53,6 +53,10 @@ class Header(Struct, frozen=True):
         """A number of the model's own architecture, such as `block_count`."""
         return int(self.metadata.get(f"{self.metadata['general.architecture']}.{name}", default))
 
+    @property
+    def has_mtp_layer(self) -> bool:
+        return any(".nextn." in tensor.name for tensor in self.tensors)
+
 
 class Settings(Struct, frozen=True):
     """What a command line comes to, with the environment and llama.cpp's config file applied."""
@@ -130,6 +134,10 @@ class Tensor(Struct, frozen=True):
     is_matrix: bool = False  # two dimensions, read by a matrix product
 
 
+def size_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.size_bytes for tensor in tensors)
+
+
 class Read(Struct, frozen=True):
     """All that one device reads of one kind and type of data, in one batch."""
 
@@ -199,6 +207,11 @@ class Inspection(Struct, frozen=True):
     @property
     def fits(self) -> bool:
         return all(card.room_bytes >= 0 for card in self.cards)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the cards hold it, if need be within their margins."""
+        return all(card.total_bytes <= card.free_bytes for card in self.cards)
 
 
 class LentRoom(Struct, frozen=True):

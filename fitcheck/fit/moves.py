@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Self
 
 from fitcheck.engine import Inspection, Tensor
+from fitcheck.engine.results import size_bytes
 from fitcheck.fit.overrides import pattern
 from fitcheck.fit.placement import is_ffn
 from fitcheck.fit.request import Request
@@ -56,10 +57,6 @@ class Weights:
         flags = ["-ngl", str(max(0, self.ngl_all - dropped_layers))]
         names = {t.name for t in moved if not 0 <= t.layer < dropped_layers}
         return [*flags, "-ot", f"{pattern(names)}=CPU"] if names else flags
-
-
-def size_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.size_bytes for tensor in tensors)
 
 
 def _output_and_mtp(weights: Weights) -> Steps:

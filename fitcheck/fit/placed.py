@@ -72,11 +72,6 @@ class Placed:
         return min(rooms_bytes(self.request, self.loaded), default=0) >= 0
 
     @property
-    def is_held(self) -> bool:
-        """Whether the cards hold it, if need be within their margins."""
-        return all(card.total_bytes <= card.free_bytes for card in self.loaded.cards)
-
-    @property
     def is_on_card(self) -> bool:
         weights = (tensor for tensor in self.loaded.tensors if tensor.role != "input")
         return self.loaded.fits and all(tensor.device != HOST for tensor in weights)

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from fitcheck.base.units import MIB, to_mib
 from fitcheck.engine import HOST, Inspection, Memory, Tensor
+from fitcheck.engine.results import size_bytes
 
 
 class DeviceUse(Struct, frozen=True):
@@ -56,8 +57,8 @@ def summarise(loaded: Inspection, args: list[str], test_loads: int) -> Placement
         context=loaded.context,
         devices=[_device_use(card, loaded) for card in loaded.cards],
         host_mib=to_mib(loaded.host.total_bytes),
-        cpu_weights_mib=to_mib(sum(t.size_bytes for t in on_cpu if t.role in ("layer", "output"))),
-        cpu_kv_mib=to_mib(sum(t.size_bytes for t in on_cpu if t.role == "kv")),
+        cpu_weights_mib=to_mib(size_bytes(t for t in on_cpu if t.role in ("layer", "output"))),
+        cpu_kv_mib=to_mib(size_bytes(t for t in on_cpu if t.role == "kv")),
         layers=_layers(loaded),
         output_device=output.device if output else loaded.output_device,
         stage=stage_of(loaded),
@@ -116,7 +117,7 @@ def _device_use(card: Memory, loaded: Inspection) -> DeviceUse:
         draft_mib=to_mib(card.draft_bytes),
         projector_mib=to_mib(card.projector_bytes),
         missing_mib=max(0, math.ceil(-card.room_bytes / MIB)),
-        state_mib=to_mib(min(card.cache_bytes, sum(tensor.size_bytes for tensor in states))),
+        state_mib=to_mib(min(card.cache_bytes, size_bytes(states))),
     )
 
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from fitcheck.base.units import GIB, MIB
 from fitcheck.engine import HOST, Inspection
+from fitcheck.engine.results import size_bytes
 from fitcheck.fit.request import Request
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.programs import builds
@@ -129,7 +130,7 @@ def _parked_bytes(request: Request, loaded: Inspection) -> int:
         return 0
     state = (t for t in loaded.tensors if t.role == "state" and t.device != HOST)
     waiting = loaded.slots - 1 if keeps_idle_chats(request.line) else 1
-    return waiting * (sum(tensor.size_bytes for tensor in state) // loaded.slots)
+    return waiting * (size_bytes(state) // loaded.slots)
 
 
 def missing_ram_bytes(request: Request, loaded: Inspection) -> int:

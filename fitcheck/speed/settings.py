@@ -8,8 +8,7 @@ from msgspec import structs
 from fitcheck.base.turn import DEFAULT_DRAFTS, MTP_ACCEPTANCE
 from fitcheck.base.units import MIB
 from fitcheck.engine import HOST, Inspection
-from fitcheck.engine.results import Read, Tensor
-from fitcheck.fit.moves import size_bytes
+from fitcheck.engine.results import Read, Tensor, size_bytes
 from fitcheck.fit.placed import Placed
 from fitcheck.fit.ram import pinned_bytes
 from fitcheck.flags.command_line import CommandLine
@@ -70,7 +69,7 @@ def _with_experts(
     )
     if not held_bytes:
         return work
-    lookups = _merged(_read(t, chosen, loaded.layer_devices[t.layer]) for t in cached)
+    lookups = _merged(weights_read(t, chosen, loaded.layer_devices[t.layer]) for t in cached)
     cpu_share = float(line.value("--moe-cache-cpu-share") or 0)
     return structs.replace(
         work,
@@ -83,7 +82,7 @@ def _widened(batch: Batch, tokens: int, experts: list[Tensor], chosen: float) ->
     """One token's batch for several. Each weight is read once, but they choose more experts."""
     growth = _used_share(chosen, tokens) / chosen if chosen else 1
     further_experts = [
-        structs.replace(_read(tensor, chosen * (growth - 1)), flops=0)
+        structs.replace(weights_read(tensor, chosen * (growth - 1)), flops=0)
         for tensor in experts
         if not (batch.lookups and tensor.device == HOST)
     ]
@@ -106,14 +105,16 @@ def _drafting(work: Work, loaded: Inspection, drafts: int, chosen: float) -> lis
     """The MTP layer takes in the checked tokens, then drafts one at a time through the output."""
     first = loaded.main_layers
     tensors = [t for t in loaded.tensors if t.layer == first and not _is_copy_of_main(t)]
-    reads = [_read(t, chosen if _is_expert(t) else 1) for t in tensors if t.role == "layer"]
+    reads = [weights_read(t, chosen if _is_expert(t) else 1) for t in tensors if t.role == "layer"]
     if main := next((read for read in work.decode.reads if read.kind == "kv"), None):
         for cache in (tensor for tensor in tensors if tensor.role == "kv"):
-            flops = _read(cache).flops * main.flops / _weight_flops(main.size_bytes, main.type)
+            flops = (
+                weights_read(cache).flops * main.flops / _weight_flops(main.size_bytes, main.type)
+            )
             reads.append(
                 Read(cache.device, "kv", cache.type, work.context, cache.size_bytes, flops)
             )
-    output = [_read(tensor) for tensor in loaded.tensors if tensor.role == "output"]
+    output = [weights_read(tensor) for tensor in loaded.tensors if tensor.role == "output"]
     layer = Batch(
         tokens=1,
         reads=_merged(reads),
@@ -130,7 +131,7 @@ def _is_copy_of_main(tensor: Tensor) -> bool:
     return tensor.name.endswith(("nextn.embed_tokens.weight", "nextn.shared_head_head.weight"))
 
 
-def _read(tensor: Tensor, share: float = 1, device: str | None = None) -> Read:
+def weights_read(tensor: Tensor, share: float = 1, device: str | None = None) -> Read:
     read_bytes = round(tensor.size_bytes * share)
     flops = _weight_flops(read_bytes, tensor.type)
     return Read(device or tensor.device, "weights", tensor.type, 0, read_bytes, flops)

@@ -31,7 +31,17 @@ from fitcheck.models.weights import generated, unwritten_bytes
 from fitcheck.programs.builds import NO_FEW_VARIABLE, has_few_kernel, version
 from fitcheck.programs.patching import series_digest
 from fitcheck.timing.request_words import identity, saved_request
-from fitcheck.timing.results import Arm, Kind, Label, Method, Platform, Results, load, save
+from fitcheck.timing.results import (
+    HOST_SHARE,
+    Arm,
+    Kind,
+    Label,
+    Method,
+    Platform,
+    Results,
+    load,
+    save,
+)
 from fitcheck.timing.timer import MIN_PASSES, Timer, saved_chats_bytes, turns
 
 _CHECKS = 3  # in each sample of `cost`
@@ -182,7 +192,7 @@ def label_of(rig: Rig) -> Label:
     if "simulated" in rig.gpu and not rig.is_idle:
         source = f"--llama-bin: {rig.bin_dir}" if rig.bin_dir else "this build"
         raise BadInputError(f"{source} has a simulated card, whose timings would mean nothing")
-    return "measured, host share" if rig.is_idle else "measured"
+    return HOST_SHARE if rig.is_idle else "measured"
 
 
 def machine_of(request: Request) -> Platform:

@@ -21,6 +21,7 @@ MTP = "mtp"  # as in the arm lend+mtp
 Kind = Literal["cost", "depth", "context", "map", "memory", "tune"]
 Sweep = Literal["placement", "threads", "ubatch", "confirmation"]
 Label = Literal["planned", "measured", "measured, host share"]
+HOST_SHARE: Label = "measured, host share"
 _Ms = Annotated[float, Meta(gt=0)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from fitcheck.base.sections import Section
 from fitcheck.base.turn import AGENT_STEP, CHECK_TOKENS, MTP_ACCEPTANCE, tokens_per_round
-from fitcheck.timing.results import STOCK, Arm, Results
+from fitcheck.timing.results import HOST_SHARE, STOCK, Arm, Results
 from fitcheck.timing.summary import (
     OrderFinding,
     Phase,
@@ -32,7 +32,7 @@ _NOISE_NOTE = "~ marks a difference within noise: the passes overlap. Try more -
 
 
 def is_host_share(results: Results) -> bool:
-    return results.label == "measured, host share"
+    return results.label == HOST_SHARE
 
 
 def phases_of(results: Results) -> tuple[Phase, ...]:

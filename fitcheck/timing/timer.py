@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from fitcheck.base.turn import CHECK_TOKENS
+from fitcheck.engine.results import size_bytes
 from fitcheck.fit.placed import spelt_for
 from fitcheck.fit.request import Request
 from fitcheck.flags.command_line import CommandLine
@@ -182,7 +183,7 @@ def saved_chats_bytes(request: Request, arms: Sequence[Arm], method: Method) -> 
         return 0
     loaded = request.inspect(request.line)
     kv_bytes, state_bytes = (
-        sum(tensor.size_bytes for tensor in loaded.tensors if tensor.role == role)
+        size_bytes(tensor for tensor in loaded.tensors if tensor.role == role)
         for role in ("kv", "state")
     )
     return sum(kv_bytes * n // loaded.context + state_bytes // loaded.slots for n, _ in chats)

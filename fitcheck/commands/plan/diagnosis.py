@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from fitcheck.base.units import MIB
 from fitcheck.engine import Inspection, Memory
+from fitcheck.engine.results import size_bytes
 from fitcheck.fit.overrides import placement_flags
 from fitcheck.fit.placement import is_moved
 from fitcheck.fit.ram import RamUse
@@ -147,7 +148,7 @@ def _idle(request: Request, loaded: Inspection) -> Iterator[Problem]:
     room_bytes = sum(card.room_bytes for card in loaded.cards)
     usable_bytes = sum(card.free_bytes - card.margin_bytes for card in loaded.cards)
     moved = [t for t in loaded.tensors if is_moved(t)]
-    moved_bytes = sum(tensor.size_bytes for tensor in moved)
+    moved_bytes = size_bytes(moved)
     flags = placement_flags(request.line)
     is_idle = 2 * room_bytes > usable_bytes and loaded.fits
     if flags and is_idle and min(room_bytes, moved_bytes) >= _WORTH_RETURNING_BYTES:

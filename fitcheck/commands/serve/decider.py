@@ -213,7 +213,7 @@ def _warnings(trial: Trial, given: CommandLine) -> Iterator[str]:
     if not given.has("-c", "--kv-unified-per-slot"):
         yield from context_cut(placed.loaded)
     if not placed.has_room:
-        outcome = "takes some of its margin" if placed.is_held else "will run out of memory"
+        outcome = "takes some of its margin" if placed.loaded.is_held else "will run out of memory"
         yield f"Warning: this command {outcome}. `fitcheck plan` tells why, and how to mend it."
     ram = _ram_of(placed, given)
     if missing_bytes := ram.excess_bytes:

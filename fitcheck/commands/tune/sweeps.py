@@ -76,7 +76,7 @@ class Sweeps:
         yours, loaded = trial_arm(YOURS, self.given)
         yours.setting = replace(self.first, sweep=best.sweep)
         # A placement by hand need not keep the margin to be worth beating.
-        self._admit(yours, all(card.total_bytes <= card.free_bytes for card in loaded.cards))
+        self._admit(yours, loaded.is_held)
         same_place = (yours.layer_map, yours.vram_mib) == (tuned.layer_map, tuned.vram_mib)
         is_same = same_place and replace(best, cpu_layers=None) == yours.setting
         return [tuned] if is_same else [yours, tuned]

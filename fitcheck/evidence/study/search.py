@@ -11,14 +11,14 @@ from typing import NamedTuple
 from fitcheck.base.errors import BadInputError
 from fitcheck.base.units import MIB
 from fitcheck.engine import HOST, Inspection, Tensor
-from fitcheck.engine.results import Read
-from fitcheck.fit.moves import Weights, size_bytes
+from fitcheck.engine.results import size_bytes
+from fitcheck.fit.moves import Weights
 from fitcheck.fit.placement import is_ffn
 from fitcheck.fit.request import Request
 from fitcheck.speed.coefficients import FITTED
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.model import card_seconds, host_seconds, seconds
-from fitcheck.speed.tensor_types import tensor_type
+from fitcheck.speed.settings import weights_read
 from fitcheck.speed.work import Work
 
 _MAX_TEST_LOADS = 3  # for each machine
@@ -103,8 +103,7 @@ class PlacementSearch:
 
 
 def _weight_seconds(tensor: Tensor, hardware: Hardware) -> float:
-    flops = 2 * 8 * tensor.size_bytes / tensor_type(tensor.type).bits
-    read = Read(HOST, "weights", tensor.type, 0, tensor.size_bytes, flops)
+    read = weights_read(tensor, device=HOST)
     return host_seconds(read, hardware) - card_seconds(read, hardware)
 
 

@@ -168,8 +168,9 @@ def _rivals(request: Request, weights: Weights, gpu: Gpu) -> Rivals | None:
     # A wider link makes a cache on the CPU cheaper, so the best placement may differ by link.
     extremes = [machines[host, link] for host in grid.EXTREME_HOSTS for link in grid.EXTREME_LINKS]
     searched = PlacementSearch(request, weights, ladder, stock).run(extremes)
-    has_mtp = request.header.key("nextn_predict_layers") > 0
-    with_mtp = Contenders.fitted(request.with_(*WITH_MTP)) if has_mtp else None
+    with_mtp = None
+    if request.header.has_mtp_layer:
+        with_mtp = Contenders.fitted(request.with_(*WITH_MTP))
     return Rivals(placed.placement.stage, Work.of(ladder), ffn_only, searched, plain, with_mtp)
 
 

@@ -13,12 +13,13 @@ from fitcheck.base.needs import announce_cpu_time
 from fitcheck.base.turn import overtaking_depth
 from fitcheck.engine import Engine
 from fitcheck.evidence.validate.replay import Curve, replay
-from fitcheck.evidence.validate.tables import HOST_SHARE, Row, Table
+from fitcheck.evidence.validate.tables import Row, Table
 from fitcheck.speed.coefficients import FITTED, Coefficients
 from fitcheck.speed.fitting import Observation, calibrate
 from fitcheck.speed.hardware import Hardware
 from fitcheck.speed.model import rounded, with_range
 from fitcheck.speed.refitting import TimedMachine, refit
+from fitcheck.timing.results import HOST_SHARE
 
 CLEAR_GAP = 1.1  # one order is called the faster from this ratio on
 CROSSOVER_FACTOR = 2

@@ -23,7 +23,6 @@ from fitcheck.timing import results as measured
 
 PUBLISHED = Path(__file__).with_name("published_speed.json")
 MAX_FILE_BYTES = 16 * 2**20
-HOST_SHARE = "measured, host share"
 
 _HEADER = "header="  # in the request that results were saved with
 
@@ -72,7 +71,7 @@ class Table(Struct, frozen=True):
 
     @property
     def is_host_share(self) -> bool:
-        return self.label == HOST_SHARE
+        return self.label == measured.HOST_SHARE
 
     def hardware(self) -> Hardware:
         cpu = self.cpu.lower()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from fitcheck.engine import HOST, Inspection
+from fitcheck.engine.results import size_bytes
 from fitcheck.evidence.verify.evidence import Evidence
 from fitcheck.evidence.verify.orders import LAYERS, OUTPUT
 from fitcheck.evidence.verify.shells import altering_shells
@@ -128,7 +129,7 @@ def stock(e: Evidence) -> Iterator[str]:
     """Beside upstream's own result, no more KV cache is on the CPU and flash attention is kept."""
 
     def cpu_kv_bytes(loaded: Inspection) -> int:
-        return sum(t.size_bytes for t in loaded.tensors if t.role == "kv" and t.device == HOST)
+        return size_bytes(t for t in loaded.tensors if t.role == "kv" and t.device == HOST)
 
     theirs = f"upstream's -ngl {e.upstream.gpu_layers}"
     more_bytes = cpu_kv_bytes(e.loaded) - cpu_kv_bytes(e.upstream_loaded)

@@ -141,8 +141,7 @@ def open_probe(engine: Engine, name: str, line: CommandLine, cards: Cards = ()) 
 def stage_budgets(probe: Probe) -> list[tuple[int, Probe, Cards]]:
     """The middle of each stage. Stage 4 exists only while the MTP layer is loaded."""
     budgets = {stage: (probe, span) for stage, span in stage_spans(probe).items()}
-    has_mtp = any(".nextn." in tensor.name for tensor in probe.header.tensors)
-    if has_mtp and MTP not in budgets and not probe.load().experts:
+    if probe.header.has_mtp_layer and MTP not in budgets and not probe.load().experts:
         drafting = Probe(probe.engine, probe.name, probe.path, probe.flags + WITH_MTP)
         # llama.cpp cannot draft with every architecture, and moving the layer may save nothing.
         with suppress(BadInputError, KeyError):

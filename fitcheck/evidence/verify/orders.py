@@ -11,8 +11,8 @@ from functools import cached_property
 
 from fitcheck.base.errors import BadInputError
 from fitcheck.engine import HOST, Inspection, Tensor
+from fitcheck.engine.results import size_bytes
 from fitcheck.evidence.verify.probe import Probe
-from fitcheck.fit.moves import size_bytes
 from fitcheck.fit.overrides import pattern
 
 ORDERS = ("auto", "ffn", "ffn-only", "weights", "layers")

@@ -6,6 +6,7 @@ from functools import partial
 from fitcheck.base.units import GIB
 from fitcheck.changes.spread import spread
 from fitcheck.engine import HOST, Card, Engine, Inspection
+from fitcheck.engine.results import size_bytes
 from fitcheck.evidence.verify.architectures import (
     TINY_FLAGS,
     error_between,
@@ -14,7 +15,6 @@ from fitcheck.evidence.verify.architectures import (
 )
 from fitcheck.evidence.verify.judge import suite_command, vram_text
 from fitcheck.evidence.verify.results import Finding, Job, Outcome, RealLoad
-from fitcheck.fit.moves import size_bytes
 from fitcheck.fit.placement import is_ffn, is_moved
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Rig
