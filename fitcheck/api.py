@@ -1,4 +1,4 @@
-"""The only path from words to a result: a launch, a request, an answer, then its writer."""
+"""The path from words to a plan or advice: a launch, a request, an answer, then its writer."""
 
 import os
 from collections import Counter

@@ -235,10 +235,10 @@ class _Worker:
         """The line of the worker's log that best says what went wrong."""
         log = os.pread(self._log.fileno(), 2**16, 0).decode(errors="replace")
         chatter = r".*(using config file: |ignoring option '.*not supported by this program).*"
-        return with_users_path(first_error(re.sub(chatter, "", log)))
+        return with_users_path(_first_error(re.sub(chatter, "", log)))
 
 
-def first_error(log: str) -> str:
+def _first_error(log: str) -> str:
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     telling = [line for line in lines if re.search(r"error|assert|\.cp*:\d+:", line, re.IGNORECASE)]
     line = (telling or lines or [""])[0]

@@ -50,9 +50,10 @@ def environment(
         return bool(_LOG_OR_SECRET.fullmatch(key)) or without(key)
 
     config.refuse_system_keys(_LOG_FILE.fullmatch)
+    users = overlaid({**os.environ, "GGML_NO_BACKTRACE": "1"}, simulating(cards))
     kept = {
         name: value
-        for name, value in users_environment(cards).items()
+        for name, value in users.items()
         if not (name.startswith("LLAMA_ARG_") or is_hidden(name))
     }
     return kept | config.hiding(is_hidden)
@@ -60,10 +61,6 @@ def environment(
 
 def overlaid(environment: Mapping[str, str], variables: Variables) -> dict[str, str]:
     return {name: text for name, text in {**environment, **variables}.items() if text is not None}
-
-
-def users_environment(cards: Sequence[Card] = ()) -> dict[str, str]:
-    return overlaid({**os.environ, "GGML_NO_BACKTRACE": "1"}, simulating(cards))
 
 
 def simulating(cards: Sequence[Card]) -> Variables:

@@ -12,7 +12,7 @@ from fitcheck.engine import HOST, Inspection
 from fitcheck.engine.results import Lending
 from fitcheck.fit.kernels import kernel_notes
 from fitcheck.fit.placement import Placement, summarise
-from fitcheck.fit.ram import missing_ram_bytes
+from fitcheck.fit.ram import RamUse
 from fitcheck.fit.request import Request
 from fitcheck.fit.spelling import with_layers_counted_as_before
 from fitcheck.flags.command_line import CommandLine
@@ -78,7 +78,8 @@ class Placed:
 
     @property
     def missing_ram_bytes(self) -> int:
-        return missing_ram_bytes(self.request, self.loaded)
+        """Without the checkpoints and the prompt cache, which flags can shrink to nothing."""
+        return max(0, -RamUse.of(self.request, self.loaded).left_bytes)
 
 
 @dataclass(frozen=True)

@@ -131,8 +131,3 @@ def _parked_bytes(request: Request, loaded: Inspection) -> int:
     state = (t for t in loaded.tensors if t.role == "state" and t.device != HOST)
     waiting = loaded.slots - 1 if keeps_idle_chats(request.line) else 1
     return waiting * (size_bytes(state) // loaded.slots)
-
-
-def missing_ram_bytes(request: Request, loaded: Inspection) -> int:
-    """Without the checkpoints and the prompt cache, which flags can shrink to nothing."""
-    return max(0, -RamUse.of(request, loaded).left_bytes)

@@ -33,7 +33,7 @@ from fitcheck.formats.documents import from_windows, to_windows
 from fitcheck.formats.launch import Launch
 from fitcheck.formats.script import Script
 from fitcheck.formats.sh import Sh
-from fitcheck.formats.words import Reference, Word
+from fitcheck.formats.words import Reference, Word, set_by_files
 
 _CHOOSES_CARDS = re.compile(r"(?!NVIDIA)\w+_VISIBLE_DEVICES")
 _SETS_UP_GGML = re.compile("GGML_(?!BACKEND_PATH)")  # that one would load a library
@@ -66,11 +66,6 @@ class Pasted:
     references: Mapping[tuple[str, str], Word] = field(default_factory=dict)
     typed_paths: Mapping[str, str] = field(default_factory=dict)  # by the paths here
     login_file: Path | None = None  # has the token that the hub asks for
-
-    @property
-    def server(self) -> str:
-        """As the command starts it."""
-        return self.launch.server[0]
 
     @property
     def ram_limit(self) -> str | None:
@@ -311,9 +306,8 @@ def _notes(
     uncarried = [name for name in variables if name not in pasted.carried]
     if kept := [*uncarried, *pasted.launch.wrappers]:
         yield f"Keep your {', '.join(kept)} in front of the commands here."
-    words = [*pasted.references.values(), *pasted.carried.values()]
-    if names := {f"{r.name} ({r.file})": 0 for word in words for r in word.references if r.file}:
-        yield f"The commands here refer to {', '.join(names)}, so set that where they run."
+    if names := set_by_files([*pasted.references.values(), *pasted.carried.values()]):
+        yield f"The commands here refer to {names}, so set that where they run."
 
 
 def _as_flags(variables: Mapping[str, Word]) -> Iterator[Word]:

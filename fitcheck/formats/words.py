@@ -193,6 +193,12 @@ def kept_outside(name: str, value: Word, file: str) -> Word:
     return Word(Reference(name, f'"${{{name}}}"', "sh", value.value, file=file))
 
 
+def set_by_files(words: Iterable[Word]) -> str:
+    """For people: the variables in these words that are set only while their launcher runs."""
+    references = (each for word in words for each in word.references if each.file)
+    return ", ".join(dict.fromkeys(f"{each.name} ({each.file})" for each in references))
+
+
 def _text(part: str | Reference) -> str:
     if isinstance(part, str):
         return part

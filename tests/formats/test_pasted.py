@@ -107,7 +107,7 @@ def test_a_command_with_nothing_but_variables():
 
 def test_a_script_that_names_its_program_and_its_model():
     pasted = read_pasted(["BIN=bin/llama-server; M=a.gguf; $BIN -m $M"], {})
-    assert (pasted.line.words, pasted.server) == (["-m", "a.gguf"], "bin/llama-server")
+    assert (pasted.line.words, pasted.launch.server) == (["-m", "a.gguf"], ("bin/llama-server",))
 
 
 def test_a_launcher_is_left_out_and_the_program_is_kept():

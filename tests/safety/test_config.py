@@ -8,7 +8,7 @@ import pytest
 from fitcheck import BadInputError, Card, Engine, FitcheckError
 from fitcheck.base.units import GIB, MIB
 from fitcheck.engine import config
-from fitcheck.engine.installed import environment, lib_dir, users_environment
+from fitcheck.engine.installed import environment, lib_dir
 from fitcheck.evidence.verify.shapes import cut_model
 from fitcheck.flags.resolve import resolve
 from fitcheck.flags.table import MEMORY_FLAGS, server_options
@@ -50,7 +50,7 @@ def test_no_program_of_ours_obeys_its_log_address_or_keys(users_file, tmp_path, 
         assert server.client.get("/props").json()["default_generation_settings"]["n_ctx"] == 768
     assert (tmp_path / "log").read_text() == "yesterday"
     assert not (tmp_path / "prompts").exists()
-    assert users_environment()["XDG_CONFIG_HOME"] == str(tmp_path / "config")
+    assert os.environ["XDG_CONFIG_HOME"] == str(tmp_path / "config")
 
 
 def test_plan_and_trial_count_its_memory_alike(users_file, args):

@@ -26,7 +26,7 @@ from fitcheck.formats import Launch, Pasted, read_launch
 from fitcheck.formats.arguments import launch_in
 from fitcheck.formats.pasted import becomes_a_flag
 from fitcheck.formats.sh import Sh
-from fitcheck.formats.words import Word
+from fitcheck.formats.words import Word, set_by_files
 from fitcheck.models.files import builtin_name, find_model
 from fitcheck.models.sources import with_addresses
 from fitcheck.programs import builds
@@ -101,9 +101,8 @@ class Startup:
         gone = [name for name, value in variables.items() if value is None and name in os.environ]
         values = {name: _for_sh(Word(v)) for name, v in variables.items() if v is not None}
         words = [Word(str(self.program)), *map(_for_sh, self.words)]
-        references = (each for word in (*words, *values.values()) for each in word.references)
-        if names := dict.fromkeys(f"{r.name} ({r.file})" for r in references if r.file):
-            self.say(f"The command refers to {', '.join(names)}, so set that where it runs.")
+        if names := set_by_files([*words, *values.values()]):
+            self.say(f"The command refers to {names}, so set that where it runs.")
         unsetting = "".join(f"-u {name} " for name in gone)
         return (unsetting and f"env {unsetting}") + Sh.written(words, values)
 

@@ -22,15 +22,8 @@ def print_validation(validation: Validation, out: Console) -> None:
             out.print(line, soft_wrap=True)
         out.print()
 
-    headings: tuple[str, ...] = (
-        "Scored rows",
-        "Median",
-        "Worst",
-        "Uncalibrated\nmedian",
-        "Uncalibrated\nworst",
-    )
-    headings += ("Within\nrange",)
-    errors = table("Error of generation speed", *headings)
+    headings = ("Scored rows", "Median", "Worst", "Uncalibrated\nmedian", "Uncalibrated\nworst")
+    errors = table("Error of generation speed", *headings, "Within\nrange")
     for score in validation.tables:
         errors.add_row(score.id, *_errors(score))
     if 0 < validation.real_cards.scored_rows < validation.scored_rows:

@@ -23,7 +23,7 @@ _LAYERS = 12
 
 
 def check_several_cards(name: str, engine: Engine) -> Iterator[Outcome]:
-    probe = _bench(engine, name, *_CONTEXT)
+    probe = _probe(engine, name, *_CONTEXT)
     for shares in CARD_SHARES:
         for of_whole in (0.5, 0.9, 1.4, 3):
             for order in ("auto", "ffn"):
@@ -31,16 +31,16 @@ def check_several_cards(name: str, engine: Engine) -> Iterator[Outcome]:
 
 
 def check_user_placements(name: str, engine: Engine) -> Iterator[Outcome]:
-    unplaced = _bench(engine, name, *_CONTEXT)
+    unplaced = _probe(engine, name, *_CONTEXT)
     for flags, shares in USER_PLACEMENTS:
-        probe = _bench(engine, name, *_CONTEXT, *flags)
+        probe = _probe(engine, name, *_CONTEXT, *flags)
         for order in ("auto", "ffn"):
             yield judge("unchanged", probe, _cards(unplaced, 2 / 3, shares), order)
 
 
 def check_no_context(name: str, engine: Engine) -> Iterator[Outcome]:
     """With no -c, a fit passes through stock's context step, where the patch adds a line."""
-    probe, shortest = _bench(engine, name), _bench(engine, name, "-c", "4096")
+    probe, shortest = _probe(engine, name), _probe(engine, name, "-c", "4096")
     for of_shortest in (0.6, 1.2):
         yield judge("unchanged", probe, _cards(shortest, of_shortest, (1,)), "layers")
         yield judge("unchanged", probe, _cards(shortest, of_shortest, (2, 1)), "ffn")
@@ -49,7 +49,7 @@ def check_no_context(name: str, engine: Engine) -> Iterator[Outcome]:
 CHECKS = (check_several_cards, check_user_placements, check_no_context)
 
 
-def _bench(engine: Engine, name: str, *flags: str) -> Probe:
+def _probe(engine: Engine, name: str, *flags: str) -> Probe:
     path = cut_model(name, _LAYERS)
     return Probe(engine, str(path), path, ("-fitt", "0", *flags))
 
