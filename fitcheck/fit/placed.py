@@ -14,6 +14,7 @@ from fitcheck.fit.kernels import kernel_notes
 from fitcheck.fit.placement import Placement, summarise
 from fitcheck.fit.ram import RamUse
 from fitcheck.fit.request import Request
+from fitcheck.fit.rig_notes import rig_notes
 from fitcheck.fit.spelling import with_layers_counted_as_before
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import LENDING_BACKENDS, PATCHED_FLAGS, WITH_LENDING
@@ -140,7 +141,7 @@ def command_notes(request: Request, placements: Iterable[Placed]) -> list[Note]:
     return [
         *noted("input", request.line.notes),
         *noted("model", request.notes()),
-        *noted("machine", request.rig.notes()),
+        *noted("machine", rig_notes(request.rig)),
         *noted("placement", _naming_notes(placements)),
         *noted(
             "build", (n for each in placements for n in kernel_notes(each.line, each.placement))

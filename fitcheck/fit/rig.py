@@ -20,7 +20,7 @@ from fitcheck.engine.cards import IDLE_CARD, card_choices, kind_of, named, picke
 from fitcheck.engine.installed import NO_VARIABLES, Variables, overlaid
 from fitcheck.engine.results import Device
 from fitcheck.fit import spelling
-from fitcheck.fit.gpus import Gpu, find_gpu, gpu_names, other_sizes
+from fitcheck.fit.gpus import Gpu, find_gpu, gpu_names
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import PATCHED_FLAGS
 from fitcheck.programs import builds
@@ -302,7 +302,7 @@ class Rig:
 
     @property
     def counts_output_last(self) -> bool:
-        return spelling.counts_output_last(self._help())
+        return spelling.counts_output_last(self.help_of())
 
     def program(self, name: str) -> str:
         """What starts one of llama.cpp's programs."""
@@ -323,77 +323,14 @@ class Rig:
         return self._spelling(words, program).left_out
 
     def _spelling(self, words: list[str], program: str) -> spelling.Spelt:
-        if not (build := self._help(program)):
+        if not (build := self.help_of(program)):
             return spelling.Spelt(words)
         if program == "llama-bench":
             return spelling.for_bench(words, build)
         return spelling.for_server(CommandLine.parse(words), build)
 
-    def _help(self, program: str = "llama-server") -> builds.Help:
+    def help_of(self, program: str = "llama-server") -> builds.Help:
         return builds.help_of(self.bin_dir, program) if self.bin_dir else {}
-
-    def notes(self) -> Iterator[str]:
-        """What may make a plan far worse than the card can do, with no other sign."""
-        if self.stated.gpu and self.stated.vram is None and not self.devices:
-            yield (
-                "--gpu plans with what such a card usually has free; "
-                "pass --vram with what yours has."
-            )
-            yield from dict.fromkeys(_notes_on_sizes(self.stated.gpu))
-        if not self.bin_dir:
-            return
-        if self.devices:
-            yield from self._notes_on_devices()
-        else:
-            yield (
-                "Your build lists no GPU, so the cards are simulated. The commands have its "
-                "flags; without a GPU it runs them on the CPU alone."
-            )
-        if not self._help():
-            yield "Your build's --help lists no flags, so the commands have today's."
-        if self.can_lend:
-            yield "Your build has --kv-lend, so it can lend."
-        else:
-            yield (
-                "Your build cannot lend, as it has no --kv-lend. For one that can, run "
-                "`fitcheck patch DIR` on a checkout of llama.cpp, and build that."
-            )
-
-    def _notes_on_devices(self) -> Iterator[str]:
-        vram = self.stated.vram
-        like = "Vulkan" if {card.kind for card in self.cards} == {"vulkan"} else "CUDA"
-        yield (
-            "The cards are those that your build lists. The buffers are those of fitcheck's "
-            f"llama.cpp on a card like {like}'s; `fitcheck headroom` tests yours."
-        )
-        for device in self.devices:
-            if vram is None and 2 * device.free_bytes < device.total_bytes:
-                yield (
-                    f"Only {device.free_bytes // MIB:,} of {device.name}'s "
-                    f"{device.total_bytes // MIB:,} MiB are free. Stop the server that holds "
-                    "the rest, or pass --vram with what is free without it."
-                )
-        if unused := [device for device in self.listing.unused if device not in self.devices]:
-            names = " and ".join(f"{device.name} ({device.description})" for device in unused)
-            who = "Going by the names, llama.cpp" if self.listing.is_guess else "Your build"
-            yield (
-                f"{who} leaves {names} unused, as it does an integrated GPU beside a card, and a "
-                "card that two backends list. -dev chooses otherwise."
-            )
-        igpus = [device.name for device in self.devices if kind_of(device) == "igpu"]
-        cards = [device.name for device in self.devices if device.name not in igpus]
-        if igpus and cards and self.devices == self.listing.used:
-            yield (
-                f"Your build also uses {igpus[0]}, which seems to be an integrated GPU and is "
-                f"slow. -dev {','.join(cards)} leaves it out."
-            )
-        is_by_name = any(device.is_integrated is None for device in self.devices)
-        if is_by_name and ":" not in (vram or "") and {c.kind for c in self.cards} == {"igpu"}:
-            sizes = ",".join(f"{card.free_bytes // MIB}MiB:discrete" for card in self.cards)
-            yield (
-                f"By its name, {self.devices[0].name} counts as an integrated GPU. "
-                f"If it is a card, add --vram {sizes}."
-            )
 
     @property
     def _all_cards(self) -> list[Card]:
@@ -437,16 +374,6 @@ def _corrected(listing: builds.Listing, vram: str | None) -> builds.Listing:
         for device, its, entry in zip(listing.listed, parse_cards(vram), entries, strict=True)
     )
     return replace(listing, listed=listed, used=tuple(picked(listed)))
-
-
-def _notes_on_sizes(typed: str) -> Iterator[str]:
-    for name in gpu_names(typed):
-        if others := other_sizes(name):
-            gpu = find_gpu(name)
-            yield (
-                f"--gpu took the {gpu.name} with {gpu.memory_gib} GB. "
-                f'For the one with {others[0].memory_gib} GB, write "{others[0].name}".'
-            )
 
 
 def _cap_bytes(cap: str | None, devices: tuple[Device, ...]) -> int | None:

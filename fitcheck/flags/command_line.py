@@ -170,6 +170,10 @@ class CommandLine:
         return bool(self.speculation_types) or self.has(*others)
 
     @property
+    def writes_text(self) -> bool:
+        return not (self.is_on("--embedding") or self.is_on("--rerank"))
+
+    @property
     def last_card(self) -> tuple[str, int] | None:
         """The backend and the number of the last card that a flag names, such as CUDA and 1."""
         values = ",".join(value for flag in DEVICE_FLAGS for value in self.values(flag))

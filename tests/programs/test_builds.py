@@ -11,6 +11,7 @@ from fitcheck.evidence.verify.shapes import cut_model, projector_skeleton
 from fitcheck.fit.placed import command_notes, place
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Machine, Rig
+from fitcheck.fit.rig_notes import rig_notes
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.speed.machine import hardware_for
 from fitcheck.timing.campaign import label_of
@@ -173,7 +174,7 @@ def test_an_old_builds_ngl_leaves_out_the_output_layer(rig_of, placed_on):
 def test_the_notes_say_whether_the_build_can_lend(rig_of, more, can_lend):
     rig = rig_of(B9222 + more, f"CUDA0: {RTX}")
     assert (rig.can_lend, Rig().can_lend) == (can_lend, None)
-    assert ("fitcheck patch" in " ".join(rig.notes())) != can_lend
+    assert ("fitcheck patch" in " ".join(rig_notes(rig))) != can_lend
 
 
 @pytest.mark.parametrize("help_text", [B9222, B5649.replace("--list-devices", "")], ids=["", "old"])
@@ -256,7 +257,7 @@ def test_a_card_that_two_backends_list_holds_its_memory_once(rig_of, placed_on):
 def test_what_the_build_says_of_a_card_beats_its_name(rig_of, backend, log, integrated):
     rig = rig_of(B9222, f"{backend}0: {NAMELESS}", log=log)
     assert rig.integrated == integrated
-    assert "By its name" not in " ".join(rig.notes())
+    assert "By its name" not in " ".join(rig_notes(rig))
 
 
 def using(*names):
@@ -311,7 +312,7 @@ def test_a_count_after_a_cards_name(typed):
 
 def test_a_name_of_two_sizes_says_which_it_took():
     def notes(gpu):
-        return " ".join(Rig.of(Machine(gpu=gpu)).notes())
+        return " ".join(rig_notes(Rig.of(Machine(gpu=gpu))))
 
     assert 'with 16 GB. For the one with 8 GB, write "RTX 4060 Ti 8GB"' in notes("RTX 4060 Ti")
     assert "took" not in notes("4060 ti 16gb") + notes("RTX 4090")

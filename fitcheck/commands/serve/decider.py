@@ -1,28 +1,25 @@
 """The fastest changes that lose nothing and leave each of the user's flags as it is."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import structs
 
 from fitcheck.base.errors import RefusedError
-from fitcheck.base.turn import DEFAULT_DRAFTS, MTP_ACCEPTANCE
-from fitcheck.base.units import to_mib
+from fitcheck.base.turn import DEFAULT_DRAFTS
 from fitcheck.changes import levers
 from fitcheck.changes.baseline import Baseline
 from fitcheck.changes.levers import Change
 from fitcheck.changes.search import THRESHOLD, ChangeSearch
-from fitcheck.changes.text import context_cut, figure, listed
-from fitcheck.changes.trials import AS_GIVEN, Trial, Trials
+from fitcheck.changes.trials import Trial, Trials
 from fitcheck.commands.serve.remembered import JITTER_BYTES, Decision
+from fitcheck.commands.serve.text import decision_lines
 from fitcheck.engine.installed import overlaid
 from fitcheck.fit.placed import Placed, place, rooms_bytes
 from fitcheck.fit.ram import RamUse
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Rig
-from fitcheck.fit.spare_cards import too_full
 from fitcheck.fit.spelling import with_layers_counted_as_before
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import FETCHING_FLAGS, PLACEMENT_FLAGS
@@ -50,8 +47,9 @@ def decide(rig: Rig, given: CommandLine, depth: int | None) -> Decision:
         fitted = _left_to_fit(best, trials, given)
         if not fitted and given.has(*PLACEMENT_FLAGS):
             best = fitted = trials.given
-        chosen = (fitted or best).placed
-        line = chosen.request.line.without(*_OF_A_FIT) if fitted else chosen.line
+        chosen = fitted or best
+        placed, ram = chosen.placed, _ram_of(chosen.placed, given)
+        line = placed.request.line.without(*_OF_A_FIT) if fitted else placed.line
         if rig.counts_output_last:
             line = with_layers_counted_as_before(line, request.header.key("block_count"))
         added = CommandLine(
@@ -62,13 +60,8 @@ def decide(rig: Rig, given: CommandLine, depth: int | None) -> Decision:
             added=added.words,
             replaced=[f for f in FETCHING_FLAGS if given.has(f) and not request.line.has(f)],
             login_file=str(login_file) if login_file else None,
-            lines=[
-                *_change_lines(fitted or best, trials, is_fixed=not fitted),
-                *_lending_lines(fitted or best, trials),
-                *_speed_lines(fitted or best, trials),
-                *_warnings(fitted or best, given),
-            ],
-            slack_bytes=JITTER_BYTES if fitted else _least_room_bytes(chosen),
+            lines=decision_lines(chosen, trials, given, ram, is_fixed=not fitted),
+            slack_bytes=JITTER_BYTES if fitted else _least_room_bytes(placed),
         )
 
 
@@ -86,7 +79,7 @@ def _trials_for(baseline: Baseline, given: CommandLine) -> Trials:
     ours, start = baseline.ours, baseline.request.line
     is_placed = ours.request.settings.user_placed or given.has("-ts")
     loses_a_card = _overrides(given.only("-dev", "-mg", "-fitt"), ours.request.line, start)
-    if ours.is_on_card or is_placed or loses_a_card or not _writes_text(given):
+    if ours.is_on_card or is_placed or loses_a_card or not given.writes_text:
         # The search does not move what a user has placed.
         settings = structs.replace(baseline.request.settings, user_placed=True)
         baseline = replace(baseline, request=replace(baseline.request, settings=settings))
@@ -107,10 +100,6 @@ def _trials_for(baseline: Baseline, given: CommandLine) -> Trials:
         return False
 
     return replace(trials, levers=[list(filter(is_allowed, lever)) for lever in trials.levers])
-
-
-def _writes_text(line: CommandLine) -> bool:
-    return not (line.is_on("--embedding") or line.is_on("--rerank"))
 
 
 def _overrides(given: CommandLine, before: CommandLine, after: CommandLine) -> bool:
@@ -153,72 +142,3 @@ def _left_to_fit(best: Trial, trials: Trials, given: CommandLine) -> Trial | Non
 
 def _least_room_bytes(placed: Placed) -> int:
     return max(0, min(JITTER_BYTES, *rooms_bytes(placed.request, placed.loaded)))
-
-
-def _change_lines(best: Trial, trials: Trials, *, is_fixed: bool) -> Iterator[str]:
-    ours = trials.baseline.ours
-    changes = [change.text_with_flags for change in trials.in_order(best.changes - {AS_GIVEN})]
-    if AS_GIVEN not in best.changes:
-        changes += [f"leaving out {card.name}, which is full" for card in too_full(ours.loaded)]
-    changes += ["a placement in place of --fit's"] if is_fixed else []
-    if changes:
-        yield f"Changes: {listed(changes)}."
-    elif not ours.loaded.cards:
-        yield "No GPU is in use, so the model runs on the CPU, as given."
-    elif ours.is_on_card:
-        yield "The model fits whole, so it is served as given."
-    elif ours.request.settings.user_placed:
-        yield "Your flags set the placement, so the model is served as given."
-    else:
-        yield "No change would gain, so the model is served as given."
-
-
-def _lending_lines(best: Trial, trials: Trials) -> Iterator[str]:
-    ours = trials.baseline.ours
-    if best.tiers:
-        yield (
-            f"Lending: the unused cache holds up to {to_mib(best.tiers[0].size_bytes):,.0f} MiB "
-            "of the weights that do not fit the card."
-        )
-    elif not (ours.loaded.cards and best.runs) or best.placed.is_on_card:
-        return
-    elif not trials.baseline.is_patched:
-        yield "No lending: your build lacks the patches. Without --llama-bin, fitcheck's own lends."
-    elif best.loan and not any(change.place for change in best.changes):
-        yield f"No lending: {best.loan.lending.obstacle}. `fitcheck plan` shows what would help."
-
-
-def _speed_lines(trial: Trial, trials: Trials) -> Iterator[str]:
-    """Beside stock's, where that starts and differs."""
-    baseline, ends = trials.baseline, (0, trial.placed.chat_tokens)
-    if not (trial.starts and _writes_text(trial.placed.line)):
-        return
-    traced = replace(trials, depths=ends).priced(trial.placed, baseline.is_patched)
-    empty, full = (figure(traced.speed(depth).tg) for depth in ends)
-    line = f"Predicted: {empty} tokens/s with the context empty, {full} at {ends[-1]:,} tokens"
-    if trial.placed.request.speculation == "MTP":
-        line += f", if {MTP_ACCEPTANCE:.0%} of MTP's drafts are accepted"
-    stock = trials.priced(baseline.ours.stock, is_patched=False)
-    is_split = stock.placed.loaded.cards and not stock.placed.is_on_card
-    if is_split and stock.starts and stock.placed.chat_tokens == ends[-1]:
-        empty, full = (figure(stock.speed(depth).tg) for depth in ends)
-        line += f". Stock llama.cpp: {empty} and {full}"
-    yield f"{line}."
-    if baseline.hardware.assumed:
-        yield "That assumes a typical desktop in part; `fitcheck calibrate` measures this one."
-
-
-def _warnings(trial: Trial, given: CommandLine) -> Iterator[str]:
-    placed = trial.placed
-    if not given.has("-c", "--kv-unified-per-slot"):
-        yield from context_cut(placed.loaded)
-    if not placed.has_room:
-        outcome = "takes some of its margin" if placed.loaded.is_held else "will run out of memory"
-        yield f"Warning: this command {outcome}. `fitcheck plan` tells why, and how to mend it."
-    ram = _ram_of(placed, given)
-    if missing_bytes := ram.excess_bytes:
-        remedy = f"{' '.join(ram.flags)} would fit" if ram.flags else "`fitcheck advise` may help"
-        yield (
-            f"Warning: the RAM cannot hold a long chat, which needs {to_mib(missing_bytes):,.0f} "
-            f"MiB more than the {to_mib(ram.installed_bytes):,.0f} MiB here. {remedy}."
-        )
