@@ -8,6 +8,7 @@ import pytest
 
 from fitcheck import Card, Engine
 from fitcheck.base.units import GIB
+from fitcheck.engine import config as engine_config
 from fitcheck.fit.placed import place
 from tests.flow import read_request
 from tests.real_model import converted
@@ -62,6 +63,14 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd)
 
     return run
+
+
+@pytest.fixture
+def users_file(tmp_path, monkeypatch):
+    """Where llama.cpp looks for the user's config.ini in this test."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    engine_config.users_file().parent.mkdir(parents=True)
+    return engine_config.users_file()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,14 @@ def read_request(engine, words, **stated):
 
 def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+def wait_until(is_so, process=None):
+    """It fails after two minutes, or once `process` has ended."""
+    deadline_s = time.monotonic() + 120
+    while not is_so():
+        assert time.monotonic() < deadline_s and not (process and process.poll() is not None)
+        time.sleep(0.01)
 
 
 def holds(loaded, saved):

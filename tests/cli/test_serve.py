@@ -19,6 +19,7 @@ from fitcheck import Card
 from fitcheck.base.units import GIB
 from fitcheck.evidence.verify.shapes import MTP_FAMILY, cut_model
 from tests.builds import stock_build
+from tests.flow import wait_until
 
 SERVE = [sys.executable, "-P", "-m", "fitcheck", "serve"]
 KEY = "it's a key"
@@ -51,13 +52,6 @@ def running(words, env, log):
             yield process
         finally:
             process.kill()
-
-
-def wait_until(is_so, process):
-    deadline_s = time.monotonic() + 120
-    while not is_so():
-        assert process.poll() is None and time.monotonic() < deadline_s
-        time.sleep(0.01)
 
 
 def left_of(process):
@@ -111,9 +105,7 @@ def test_a_signal_during_planning_ends_everything(env, tmp_path, how, delay_s):
         else:
             process.send_signal(number := signal.SIGTERM)
         assert (process.wait(), process.stdout.read()) == (-number, b"")
-        deadline_s = time.monotonic() + 30  # a worker that is only starting ends by itself
-        while left_of(process):
-            assert time.monotonic() < deadline_s
+        wait_until(lambda: not left_of(process))  # a worker that is only starting ends by itself
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 

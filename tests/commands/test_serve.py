@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
 from fitcheck import BadInputError, Card, EngineCrashError, Machine, forecast
 from fitcheck.api import Query
@@ -25,7 +24,7 @@ from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import server_options
 from tests.builds import stock_build
-from tests.models.hub_server import REPO, serving
+from tests.models.hub_server import REPO, as_the_hub
 
 SHORT = ["-c", "8k", "-fitt", "0"]  # too much for SMALL
 SMALL = "200MiB"
@@ -94,7 +93,7 @@ def test_it_adds_what_loses_nothing_and_leaves_the_placement_to_the_server(hybri
 
 
 @pytest.mark.parametrize("origin", ["flags", "variables", "config"])
-def test_it_overrides_nothing_that_the_user_gave(hybrid, origin, tmp_path, monkeypatch):
+def test_it_overrides_nothing_that_the_user_gave(hybrid, origin, users_file, monkeypatch):
     given = {"spec-type": "none", "ubatch": "512", "load-mode": "mmap", "flash-attn": "off"}
     words = [hybrid, "-c", "32k"]
     options = {key: server_options()["-ub" if key == "ubatch" else f"--{key}"] for key in given}
@@ -104,10 +103,8 @@ def test_it_overrides_nothing_that_the_user_gave(hybrid, origin, tmp_path, monke
         for key, option in options.items():
             monkeypatch.setenv(option.variables[0], given[key])
     else:
-        (tmp_path / "llama.cpp").mkdir()
         lines = [f"{options[key].flags[-1][2:]} = {value}\n" for key, value in given.items()]
-        (tmp_path / "llama.cpp" / "config.ini").write_text("".join(["[*]\n", *lines]))
-        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+        users_file.write_text("".join(["[*]\n", *lines]))
     done = start(*words, vram="5000MiB")
     assert set(done.words[1::2]) <= {hybrid, "32768", *given.values()}
     assert "No change would gain" in done.said
@@ -299,15 +296,8 @@ def test_it_refuses_where_it_cannot_tell_what_to_serve_on(model, stated):
 
 @pytest.fixture
 def hub(model, tmp_path, monkeypatch):
-    with serving() as server:
+    with as_the_hub(monkeypatch, tmp_path, tmp_path / "downloads") as server:
         server.files["tiny-Q4_K_M.gguf"] = Path(model)
-        for name in ("MODEL_ENDPOINT", "LLAMA_ARG_OFFLINE", "HF_TOKEN", "HF_HUB_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "downloads"))
-        monkeypatch.setenv("FITCHECK_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         yield server
 
 
@@ -323,7 +313,8 @@ def test_a_gated_repo_gets_the_saved_login_or_is_served_as_given(hub, tmp_path, 
     assert done.words == ["-hf", REPO, "-c", "8192", "-fitt", "0"]
     assert "served as given" in done.said
 
-    (tmp_path / "token").write_text(f"{hub.token}\n")
+    (tmp_path / "hf").mkdir(exist_ok=True)
+    (tmp_path / "hf" / "token").write_text(f"{hub.token}\n")
     start("-hf", REPO, *SHORT)
     hub.requests.clear()
     done = start("-hf", REPO, *SHORT)

@@ -160,13 +160,11 @@ def long_model():
 
 @pytest.mark.parametrize("route", ["flag", "variable", "config.ini"])
 @pytest.mark.parametrize(("options", "cause"), PAST_LIMITS)
-def test_past_a_limit(engine, long_model, tmp_path, monkeypatch, route, options, cause):
+def test_past_a_limit(engine, long_model, users_file, monkeypatch, route, options, cause):
     words = [long_model]
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     if route == "config.ini":
-        (tmp_path / "llama.cpp").mkdir()
         lines = [f"{name} = {value} ; much\r\n" for name, value in options.items()]
-        (tmp_path / "llama.cpp" / "config.ini").write_text("".join(["[*]\r\n", *lines]))
+        users_file.write_text("".join(["[*]\r\n", *lines]))
     for name, value in options.items():
         if route == "flag":
             words += [f"--{name}", value]

@@ -3,16 +3,8 @@
 import pytest
 
 from fitcheck import BadInputError, Machine, export, forecast
-from fitcheck.engine import config
 from fitcheck.evidence.verify.shapes import cut_model
 from fitcheck.flags.resolve import read_preset, resolve
-
-
-@pytest.fixture
-def users_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    config.users_file().parent.mkdir()
-    return config.users_file()
 
 
 def test_a_flag_beats_a_variable_and_that_beats_the_file(users_file, engine):

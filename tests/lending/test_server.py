@@ -22,6 +22,7 @@ from fitcheck.evidence.verify.shapes import MTP_FAMILY, small_spec
 from fitcheck.flags.table import WITH_MTP
 from fitcheck.models.weights import generated
 from fitcheck.programs.server import serve
+from tests.flow import wait_until
 from tests.lending import smollm2
 
 TOO_SMALL = Card(160 * MIB)
@@ -51,10 +52,7 @@ def converse(model, mode):
 
 def wait_for(server, text):
     """Until the log says this after its last graph."""
-    deadline_s = time.monotonic() + 120
-    while text not in server.log().rpartition("## SPLIT #0")[2]:
-        assert time.monotonic() < deadline_s, f"no {text!r} in the log"
-        time.sleep(0.05)
+    wait_until(lambda: text in server.log().rpartition("## SPLIT #0")[2])
 
 
 def test_smollm2_says_the_same_through_every_change_of_tier(smollm2_model):

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from huggingface_hub import constants
+
 COMMIT = "0123456789" * 4
 REPO = "someone/tiny-GGUF"
 PAGE = b"<!DOCTYPE html><html><body>Sign in</body></html>"
@@ -60,6 +62,24 @@ def serving(tls=None):
             server.closing.set()
             server.shutdown()
             thread.join()
+
+
+@contextmanager
+def as_the_hub(monkeypatch, folder, downloads):
+    """The hub of this process and its workers. `folder` gets fitcheck's cache and any login."""
+    with serving() as hub:
+        hub.cache = folder / "cache"
+        for name in ("MODEL_ENDPOINT", "LLAMA_ARG_OFFLINE", "HF_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(folder / "hf"))
+        monkeypatch.setenv("LLAMA_CACHE", str(downloads))
+        monkeypatch.setenv("FITCHECK_CACHE", str(hub.cache))
+        # The client read its variables when it was imported.
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(folder / "hf" / "token"))
+        yield hub
 
 
 @contextmanager

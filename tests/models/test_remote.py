@@ -21,7 +21,7 @@ from fitcheck.models.header_bytes import SMALLEST_READ_BYTES, header_of, write_w
 from fitcheck.models.hub import Repo, Tree, flags_for
 from fitcheck.models.skeletons import requantized
 from tests.flow import read_request
-from tests.models.hub_server import COMMIT, REPO, serving, sha256_of
+from tests.models.hub_server import COMMIT, REPO, as_the_hub, serving, sha256_of
 
 TINY, FILE, SECRET = "tinyllama-1.1b-q4_k_m", "tiny-Q4_K_M.gguf", "hf_" + "MarkedSecret" * 3
 # Made before each test gets a cache of its own.
@@ -53,19 +53,8 @@ def loopback_only(monkeypatch):
 @pytest.fixture
 def hub(files, llama_cache, tmp_path, monkeypatch):
     shutil.rmtree(llama_cache, ignore_errors=True)
-    with serving() as server:
+    with as_the_hub(monkeypatch, tmp_path, llama_cache) as server:
         server.files[FILE] = files["tiny"]
-        server.cache = tmp_path / "cache"
-        for name in ("MODEL_ENDPOINT", "LLAMA_ARG_OFFLINE", "HF_TOKEN", "HF_HUB_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-        monkeypatch.setenv("LLAMA_CACHE", str(llama_cache))
-        monkeypatch.setenv("FITCHECK_CACHE", str(server.cache))
-        # The client read its variables when it was imported.
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf" / "token"))
         yield server
 
 

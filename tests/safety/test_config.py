@@ -21,13 +21,6 @@ TINY = "tinyllama-1.1b-q4_k_m"
 
 
 @pytest.fixture
-def users_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    config.users_file().parent.mkdir(parents=True)
-    return config.users_file()
-
-
-@pytest.fixture
 def args():
     return ["-m", str(cut_model(TINY, 2, vocabulary=True)), "-t", "1", "-ngl", "99", "-fit", "off"]
 

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -17,15 +16,9 @@ from fitcheck.evidence.verify.shapes import cut_model
 from fitcheck.programs import children
 from fitcheck.programs.children import output_of, started
 from tests.builds import stock_build
+from tests.flow import wait_until
 
 FITCHECK = [sys.executable, "-P", "-m", "fitcheck"]
-
-
-def wait_for(condition):
-    deadline_s = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.05)
 
 
 def is_alive(process):
@@ -48,7 +41,7 @@ def kill_and_see_all_end(process):
     family = psutil.Process(process.pid).children(recursive=True)
     assert family
     process.kill()
-    wait_for(lambda: not any(map(is_alive, family)))
+    wait_until(lambda: not any(map(is_alive, family)))
 
 
 def bench_words(tmp_path, serving):
@@ -63,7 +56,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed_with_all_it_started(c
     serving = f"(sleep 999 & echo $! > '{tmp_path}/orphan'); timeout 999 sleep 999; exit"
     words = bench_words(tmp_path, serving)
     with running([*FITCHECK, *words], stderr=subprocess.DEVNULL) as first:
-        wait_for(lambda: (tmp_path / "orphan").exists() or first.poll() is not None)
+        wait_until(lambda: (tmp_path / "orphan").exists() or first.poll() is not None)
         saved = (tmp_path / "out.json").read_bytes()
         (tmp_path / "link.json").symlink_to("out.json")
 
@@ -74,7 +67,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed_with_all_it_started(c
         assert (tmp_path / "out.json").read_bytes() == saved
         orphan = psutil.Process(int((tmp_path / "orphan").read_text()))
         kill_and_see_all_end(first)
-        wait_for(lambda: not is_alive(orphan))
+        wait_until(lambda: not is_alive(orphan))
 
 
 def test_a_worker_ends_with_its_parent_in_the_middle_of_a_call(tmp_path):
@@ -110,7 +103,7 @@ def test_what_a_script_starts_during_the_killing_ends_too(monkeypatch):
         late = psutil.Process(int(script.stdout.readline()))
         listed = children._family(os.getpgid(script.pid)) - {late}
         monkeypatch.setattr(children, "_family", lambda _: listed)
-    wait_for(lambda: not is_alive(late))
+    wait_until(lambda: not is_alive(late))
 
 
 def test_a_program_that_prints_without_end_does_not_fill_the_ram():
@@ -125,7 +118,7 @@ def test_under_nohup_a_hangup_ends_nothing(tmp_path):
     words = bench_words(tmp_path, '"$server" "$@"')
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "process_group": 0}
     with running(["nohup", *FITCHECK, *words, "--tokens", "1"], **options) as run:
-        wait_for(lambda: (tmp_path / "bin" / "starts").exists() or run.poll() is not None)
+        wait_until(lambda: (tmp_path / "bin" / "starts").exists() or run.poll() is not None)
         os.killpg(run.pid, signal.SIGHUP)
         errors = run.communicate()[1]
     assert run.returncode == 0, errors

@@ -12,7 +12,6 @@ from fitcheck.commands.bench import bench
 from fitcheck.commands.cost import cost
 from fitcheck.commands.tune import sweeps
 from fitcheck.commands.tune.tuner import arms_of, tune, verdict
-from fitcheck.engine import config
 from fitcheck.evidence.verify.shapes import cut_model
 from fitcheck.fit.rig import Machine, Rig
 from fitcheck.flags.command_line import CommandLine
@@ -79,20 +78,18 @@ def test_more_passes_that_change_a_winner_redo_the_later_sweeps(started, tmp_pat
     assert all(len(arm.samples) == 4 for arm in results.arms if arm.depths)
 
 
-def test_swapped_values_or_another_config_are_another_run(started, tmp_path, monkeypatch):
+def test_swapped_values_or_another_config_are_another_run(started, tmp_path, users_file):
     def run(flags):
         question = Question("depth", ["ffn"], quick=True, out=tmp_path / "out.json")
         return bench(question, RIG, line(flags), silent)
 
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    config.users_file().parent.mkdir()
-    config.users_file().write_text("np = 2\n")
+    users_file.write_text("np = 2\n")
     (arm,) = run("-ctk q8_0 -ctv f16").arms
     assert arm.context == 512 and "-np 2" in " ".join(arm.args)
     assert run("-ctv f16 --alias new -ctk q8_0").arms == [arm]
     with pytest.raises(BadInputError, match="another request"):
         run("-ctk f16 -ctv q8_0")
-    config.users_file().unlink()
+    users_file.unlink()
     with pytest.raises(BadInputError, match=r"another config\.ini"):
         run("-ctk q8_0 -ctv f16")
 
