@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from fitcheck import BadInputError, Card, Machine, api
@@ -51,6 +51,9 @@ def meaning(line):
 
 @settings(profile, max_examples=profile.max_examples // 4)
 @given(requests, texts, st.integers(200, 400))
+@example([], "\\", 300)
+@example([], "^", 300)
+@example([], "`", 300)
 def test_every_export_reads_back_the_same(_engine, model, tmp_path, flags, text, free_mib):
     assume(not {"-fa off", "-ctk q8_0 -ctv q8_0"} <= set(flags))
     start = joined(Sh, ["llama-server", "-m", str(model), "--reasoning-budget-message", text])
