@@ -20,13 +20,12 @@ from fitcheck.commands.plan import forecast as forecaster
 from fitcheck.commands.plan.forecast import PredictedPlan
 from fitcheck.commands.plan.planner import Plan, plan_of
 from fitcheck.commands.plan.text import unwritten_offers
-from fitcheck.engine import Card, parse_cards
+from fitcheck.engine import Card
 from fitcheck.fit.placed import Answer, Placed, place
 from fitcheck.fit.placement import Placement
 from fitcheck.fit.ram import SYSTEM_BYTES, RamUse
 from fitcheck.fit.request import Request, open_request
 from fitcheck.fit.rig import Machine, Rig, Share
-from fitcheck.flags.resolve import resolve
 from fitcheck.formats import (
     Export,
     Launch,
@@ -43,7 +42,7 @@ from fitcheck.models import builtin_names, find_model
 __all__ = ["Advice", "Export", "Machine", "Placement", "Plan", "PredictedPlan"]
 __all__ += ["advise", "builtin_names", "export", "find_model", "forecast", "launcher_names", "plan"]
 
-Result = TypeVar("Result", bound=PredictedPlan | Advice)
+Result = TypeVar("Result")
 _Path = str | os.PathLike[str]
 
 
@@ -112,12 +111,16 @@ def plan(
 
     `vram` gives simulated cards, such as "15500MiB" or "24GB,12GB". None means the real ones.
     """
-    words = _split(args) if model is None else ["-m", os.fspath(model), *_split(args)]
-    cards = parse_cards(vram) if isinstance(vram, str) else vram
-    rig = Rig(tuple(cards)) if cards else Rig.of(Machine())
-    with open_request(rig, resolve(words, os.environ)) as request:
+
+    def work(request: Request) -> Answer[Plan]:
         placed = place(request)
-        return plan_of(placed, placed.stock)
+        return Answer(plan_of(placed, placed.stock), placed)
+
+    if vram is None or isinstance(vram, str):
+        query = _query(model, args, Machine(vram=vram), None, None)
+    else:
+        query = replace(_query(model, args, None, None, None), cards=tuple(vram))
+    return query.only_reply(work).result
 
 
 def planning(depth: int | str | None) -> Callable[[Request], Answer[PredictedPlan]]:
@@ -149,6 +152,7 @@ class Query:
     machine: Machine
     quant: str | None = None
     to: str | None = None
+    cards: tuple[Card, ...] = ()  # simulated, in place of the machine's
     _rigs: dict[tuple[tuple[str, str | None], ...], Rig] = field(default_factory=dict)
     _alone: dict[str, Share | None] = field(default_factory=dict)
     _answered: dict[str, Share] = field(default_factory=dict)
@@ -208,7 +212,11 @@ class Query:
     def rig(self, pasted: Pasted | None = None) -> Rig:
         variables = pasted.variables if pasted else {}
         if (key := tuple(variables.items())) not in self._rigs:
-            self._rigs[key] = Rig.of(self.machine, variables)
+            self._rigs[key] = (
+                Rig(self.cards, variables=variables)
+                if self.cards
+                else Rig.of(self.machine, variables)
+            )
         return self._rigs[key].limited_to(pasted.ram_limit if pasted else None)
 
     def _beside_others(self, launch: Launch, rig: Rig) -> tuple[Rig, list[str]]:

@@ -41,6 +41,14 @@ def test_a_pasted_command_is_diagnosed_and_leaves_no_variable(model):
     assert dict(os.environ) == before
 
 
+@pytest.mark.parametrize("vram", ["8GB", [fitcheck.Card(2**33)]])
+def test_plan_reads_a_pasted_command_as_forecast_does(model, vram):
+    pasted = f"LLAMA_ARG_CTX_SIZE=1k llama-server \\\n -m {model} > log"
+    plan = fitcheck.plan(None, pasted, vram=vram)
+    assert plan.context == 1024
+    assert plan.args == fitcheck.forecast(None, pasted, machine=Machine(vram="8GB")).args
+
+
 def test_two_threads_each_get_their_own_variables(model):
     def cache_mib(cache_type):
         pasted = f"LLAMA_ARG_CACHE_TYPE_K={cache_type} llama-server -m {model} -c 2k -fitt 0"

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Generic, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 import typer
 from msgspec import Struct
 from rich.console import Console
 from rich.table import Table
 
-from fitcheck.api import Query, Reply, Result
+from fitcheck.api import Advice, PredictedPlan, Query, Reply
 from fitcheck.base.console import ToCommand, console, print_notes
 from fitcheck.base.errors import BadInputError, ErrorKind, FitcheckError, one_line
 from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_NO, print_json, say
 from fitcheck.fit.placed import Answer
 from fitcheck.fit.request import Request
 from fitcheck.formats import EXPORTS
+
+Result = TypeVar("Result", bound=PredictedPlan | Advice)
 
 To = Annotated[
     str | None,
