@@ -10,6 +10,11 @@ if(NOT HAS_THREAD_THROTTLING)
     endforeach()
 endif()
 
+# GCC 12's AMX intrinsics assume a 64-bit long. llama.cpp's builds with MSVC do without AMX too.
+if(TARGET ggml-cpu-sapphirerapids)
+    target_compile_options(ggml-cpu-sapphirerapids PRIVATE -mno-amx-tile -mno-amx-int8)
+endif()
+
 foreach(name libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll)
     execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${name}
         OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
