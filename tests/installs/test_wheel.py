@@ -48,8 +48,9 @@ def test_it_serves_and_lends_on_a_card_that_is_too_small(install, smollm2_model)
 def test_it_serves_and_lends_on_vulkan(install, smollm2_model):
     devices = install.run("exec", "llama-server", "--list-devices", **lavapipe())
     free_mib = int(re.search(r"Vulkan0: .* (\d+) MiB free", devices)[1])
-    margin = ("-fitt", str(free_mib - 160))
-    with install.serve(smollm2_model, *margin, "-c", "1k", **lavapipe()) as server:
+    # Lavapipe's free memory is the machine's, and wavers. These chats' cache alone takes 2,880 MiB.
+    flags = ("-fitt", str(free_mib - 1500), "-c", "128k", "-np", "16", "--kv-unified")
+    with install.serve(smollm2_model, *flags, **lavapipe()) as server:
         assert "Paris" in answer(server)
         assert LENDING_LINE in server.log()
 
