@@ -136,7 +136,7 @@ def one_slot(baseline: Baseline) -> Iterator[Change]:
 
 def trained_context(baseline: Baseline) -> Iterator[Change]:
     """A trade, since a larger cache may be lent to a matrix that a smaller cannot hold."""
-    tokens = baseline.ours.chat_tokens
+    tokens = baseline.loaded.trained_context
     if tokens + placers.CONTEXT_STEP <= baseline.loaded.sequence_context:
         text, edit = f"the trained context of {tokens:,}", partial(_with_chats_of, tokens)
         price = "llama-server ends a chat there anyway"

@@ -64,8 +64,10 @@ class Placed:
 
     @property
     def chat_tokens(self) -> int:
-        """llama-server ends a chat at the trained context, whatever its cache would hold."""
-        return min(self.loaded.sequence_context, self.loaded.trained_context)
+        """llama-server ends a chat at these limits too, whatever its cache would hold."""
+        per_slot = int(self.request.line.value("--kv-unified-per-slot") or 0)
+        limits = (self.loaded.sequence_context, self.loaded.trained_context, per_slot)
+        return min(limit for limit in limits if limit > 0)
 
     @cached_property
     def has_room(self) -> bool:

@@ -7,7 +7,7 @@ from fitcheck.base.errors import BadInputError
 from fitcheck.base.units import MIB, TIB, to_mib
 from fitcheck.engine import Inspection
 from fitcheck.fit.limits import check_implied_context
-from fitcheck.fit.placed import Loan, Placed, place, spelt_for
+from fitcheck.fit.placed import Loan, place, spelt_for
 from fitcheck.fit.placement import layer_map
 from fitcheck.fit.request import Request, open_request
 from fitcheck.fit.rig import Rig
@@ -33,7 +33,7 @@ def make_arm(name: str, request: Request, depths: Iterable[int] = ()) -> tuple[A
     arm = Arm(
         name=name,
         args=trial_line(line).without(*MODEL_FLAGS, "--fit-order").words,
-        context=_chat_context(placed),
+        context=placed.chat_tokens,
         free_mib=sum(card.free_mib for card in placement.devices),
         vram_mib=sum(card.total_mib for card in placement.devices),
         fits=placement.fits,
@@ -49,12 +49,6 @@ def make_arm(name: str, request: Request, depths: Iterable[int] = ()) -> tuple[A
         has_projector=bool(request.settings.projector),
     )
     return arm, loaded
-
-
-def _chat_context(placed: Placed) -> int:
-    """llama-server refuses a longer chat, however large its cache."""
-    per_slot = int(placed.line.value("--kv-unified-per-slot") or 0)
-    return min(n for n in (placed.chat_tokens, per_slot) if n > 0)
 
 
 def with_defaults(request: Request, context: int = DEFAULT_CONTEXT) -> Request:

@@ -46,6 +46,11 @@ def test_a_depth_past_the_users_context_is_refused(plan):
         plan("-c 4k", depth=5000)
 
 
+def test_nothing_is_predicted_past_a_slots_own_limit(plan):
+    result = plan("-c 32k --kv-unified-per-slot 8192")
+    assert max(speed.depth for speed in result.predicted) == 8192
+
+
 def test_a_depth_past_the_context_that_fit_chose_is_noted(plan):
     result = plan("", depth=100_000)
     assert result.predicted[-1].depth == result.context < 100_000
