@@ -42,11 +42,13 @@ endif()
 add_subdirectory("${LLAMA_DIR}" llama-build EXCLUDE_FROM_ALL)
 
 get_target_property(http_definitions cpp-httplib INTERFACE_COMPILE_DEFINITIONS)
-if(NOT LLAMA_OPENSSL AND NOT CPPHTTPLIB_OPENSSL_SUPPORT IN_LIST http_definitions)
-    leave_out("TLS, so -hf cannot download" "Install fitcheck again without -DLLAMA_OPENSSL=OFF.")
-elseif(NOT CPPHTTPLIB_OPENSSL_SUPPORT IN_LIST http_definitions)
-    leave_out("TLS, so -hf cannot download"
-        "Install OpenSSL 3's headers (libssl-dev or openssl-devel), and install fitcheck again.")
+if(NOT CPPHTTPLIB_OPENSSL_SUPPORT IN_LIST http_definitions)
+    if(LLAMA_OPENSSL)
+        set(remedy "Install OpenSSL 3's headers (libssl-dev or openssl-devel), and install fitcheck again.")
+    else()
+        set(remedy "Install fitcheck again without -DLLAMA_OPENSSL=OFF.")
+    endif()
+    leave_out("TLS, so -hf cannot download" "${remedy}")
 endif()
 record_left_out()
 

@@ -16,10 +16,9 @@ from fitcheck.flags.table import WITH_LENDING
 from fitcheck.programs.server import serve
 from fitcheck.timing.arms import make_arm, open_timed
 from fitcheck.timing.campaign import label_of, weights_file, weights_to_write
-from fitcheck.timing.timer import filler
+from fitcheck.timing.timer import SPARE_TOKENS, filler
 
 _CHANGE = re.compile(r"KV capacity (\d+) -> (\d+) cells.* took ([\d.]+) ms")
-_SPARE_TOKENS = 16
 
 
 def main() -> None:
@@ -36,7 +35,7 @@ def main() -> None:
         # Copies of the chat to the host would lengthen the fill, and so flatter the share.
         lean = ["--ctx-checkpoints", "0", "--cache-ram", "0", "-lv", "4"]
         with serve(["-m", str(model), *arm.args, *lean], request.rig.serving_cards) as server:
-            prompts = (filler(0, arm.context - _SPARE_TOKENS), filler(1, 9))
+            prompts = (filler(0, arm.context - SPARE_TOKENS), filler(1, 9))
             filled, _ = (server.post("/completion", {"prompt": p, "n_predict": 4}) for p in prompts)
             log = server.log()
 

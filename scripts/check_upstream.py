@@ -10,13 +10,12 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from llama_source import PATCH_DIR, copy_pristine, download, sync
+from llama_source import PATCH_DIR, download, unpack
 
 WORK = PATCH_DIR.parent / "build" / "upstream"
 TREE = WORK / "llama.cpp"
@@ -38,12 +37,9 @@ SKIPPED_LABELS = "model|python"
 
 
 def prepare(source: Path, *, patched: bool) -> None:
-    with tempfile.TemporaryDirectory(dir=WORK) as staging:
-        fresh = Path(staging, "llama.cpp")
-        copy_pristine(source, fresh)
-        if patched:
-            subprocess.run([sys.executable, "-P", "-m", "fitcheck", "patch", fresh], check=True)
-        sync(fresh, TREE)
+    unpack(source, TREE)
+    if patched:
+        subprocess.run([sys.executable, "-P", "-m", "fitcheck", "patch", TREE], check=True)
 
 
 @dataclass(frozen=True)

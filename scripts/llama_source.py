@@ -90,6 +90,13 @@ def sync(fresh: Path, tree: Path) -> None:
             shutil.copy(new, old)
 
 
+def unpack(source: Path, tree: Path) -> None:
+    """Leave the unpatched source in `tree`."""
+    with tempfile.TemporaryDirectory(dir=tree.parent) as staging:
+        copy_pristine(source, Path(staging, "llama.cpp"))
+        sync(Path(staging, "llama.cpp"), tree)
+
+
 def prepare(source: Path, tree: Path) -> None:
     """Leave the patched source in `tree`, with upstream's own fit under `stock/`."""
     stamp = tree.with_name(tree.name + ".stamp")
@@ -151,7 +158,7 @@ def main() -> None:
     if not source.exists():
         sys.exit(f"FITCHECK_LLAMA_SOURCE names {source.absolute()}, which does not exist.")
     args.tree.parent.mkdir(parents=True, exist_ok=True)
-    {"unpack": copy_pristine, "prepare": prepare, "edit": edit}[args.action](source, args.tree)
+    {"unpack": unpack, "prepare": prepare, "edit": edit}[args.action](source, args.tree)
 
 
 if __name__ == "__main__":

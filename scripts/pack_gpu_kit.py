@@ -89,9 +89,9 @@ def cuda_backend(architecture: str, toolkit: Sequence[str], built: Path | None) 
     def compile_backend() -> Path:
         print("Compiling the CUDA backend, which takes about an hour of one core.")
         work = KIT.with_name("cuda")  # kept, so that an interrupted build goes on
-        if not (source := work / "llama.cpp").exists():
-            work.mkdir(parents=True, exist_ok=True)
-            llama_source.copy_pristine(llama_source.download(ROOT / "build" / "download"), source)
+        source = work / "llama.cpp"
+        work.mkdir(parents=True, exist_ok=True)
+        llama_source.unpack(llama_source.download(ROOT / "build" / "download"), source)
         configure(source, work / "build", options | dict(each.split("=", 1) for each in toolkit))
         run("cmake", "--build", work / "build", "--target", "ggml-cuda")
         return work / "build" / "bin" / "libggml-cuda.so"

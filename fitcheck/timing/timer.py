@@ -25,7 +25,7 @@ from fitcheck.timing.results import Arm, Method, Sample
 MIN_PASSES = 3
 _MIN_ROUNDS = 2  # of a sample that is cut short
 _DRAFT_RESERVE_TOKENS = 8
-_SPARE_TOKENS = 16  # for drafts, and the server's own reserve at the end of the context
+SPARE_TOKENS = 16  # for drafts, and the server's own reserve at the end of the context
 # Checkpoints and the prompt cache copy state to the host in the middle of a prefill.
 _SERVER_FLAGS = ("--ctx-checkpoints", "0", "--cache-ram", "0", "--no-warmup")
 # Only an arm with the flag lends. Unlike the flag, the variable does no harm to other builds.
@@ -64,7 +64,7 @@ class _Event(Struct):
 def full_depth(context: int, method: Method) -> int:
     """The deepest point from which the timed tokens still fit."""
     timed_tokens = method.generated_tokens + method.checks * CHECK_TOKENS
-    return max(1, context - max(256, timed_tokens + _SPARE_TOKENS))
+    return max(1, context - max(256, timed_tokens + SPARE_TOKENS))
 
 
 @dataclass
