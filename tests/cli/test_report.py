@@ -5,12 +5,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 from typer.testing import CliRunner
 
 from fitcheck.cli import build_app, report
+from fitcheck.evidence.report import conclusions
+from fitcheck.evidence.report.conclusions import ReportSources
+from fitcheck.evidence.study.results import load_study
+from fitcheck.evidence.study.summary import summarise
 from fitcheck.evidence.verify.matrix import run_matrix
 from fitcheck.evidence.verify.shapes import small_spec
 from fitcheck.models.weights import generated
+from fitcheck.programs.patching import series_digest
+from fitcheck.timing.results import load
 
 DATA = Path(__file__).parents[2] / "charts" / "data"
 
@@ -59,6 +66,25 @@ def test_saved_results_stand_beside_the_projects_under_a_conclusion(cli, tmp_pat
     listed = [[name, *(int(n.replace(",", "")) for n in counts)] for name, *counts in sizes]
     patches = sorted(DATA.parents[1].glob("patches/*.patch"))
     assert listed == [[patch.name[:4], *lines_without_tests(patch)] for patch in patches] != []
+
+
+def test_the_opening_says_which_patches_ran_on_a_gpu_and_gives_both_shares():
+    run, study = load(DATA / "h200-lending-8b.json"), load_study(DATA.parent / "study")
+
+    def opening(**machine):
+        results = structs.replace(run, machine=structs.replace(run.machine, **machine))
+        sections = conclusions.opening(ReportSources({"yours": [results]}, None, None, study))
+        return " ".join(note for section in sections[:2] for note in section.notes)
+
+    text = opening()
+    assert f"H200 of {run.date} ({run.machine.patches}) had earlier patches than today's" in text
+    assert "timed today's lending, CPU kernel and pinning on a real GPU" in text
+    assert "timed today's CPU kernel and pinning" in opening(patches=series_digest())
+    assert "today's" not in opening(patches=series_digest(), has_few_kernel=True)
+    lend = summarise(study).lend
+    assert f"{lend.unpatched_losing_share:.1%} of them lose" in text
+    assert f"or {lend.losing_share:.1%} if stock gets our CPU kernel too" in text
+    assert "at no depth that was timed" in text
 
 
 def lines_without_tests(patch):

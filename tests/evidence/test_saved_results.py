@@ -63,10 +63,17 @@ def test_the_step_is_drawn_without_and_with_mtp_on_one_scale():
     table = {row[0]: row[1:] for row in sections(results)[1].rows}
     assert [len(axes.lines) for axes in (plain, with_mtp)] == [3, 3]
     assert plain.get_ylim() == with_mtp.get_ylim()
-    for line in (*plain.lines, *with_mtp.lines):
-        seconds = [float(cell.split()[0]) for cell in table[line.get_label()]]
-        assert list(line.get_ydata()) == pytest.approx(seconds, rel=0.01)
-        assert ("mtp" in line.get_label()) == (line in with_mtp.lines)
+    rows = {
+        "fitcheck": "lend{}",
+        "stock llama.cpp": "layers{} (stock)",
+        "an earlier proposal (PR 29027)": "pr-ladder{}",
+    }
+    for axes, suffix in ((plain, ""), (with_mtp, "+mtp")):
+        for line in axes.lines:
+            cells = table[rows[line.get_label()].format(suffix)]
+            seconds = [float(cell.split()[0]) for cell in cells]
+            assert list(line.get_ydata()) == pytest.approx(seconds, rel=0.01)
+    assert "left out, and with it nearly all reading" in plain.figure.get_suptitle()
 
 
 def test_the_bars_of_costs_are_those_of_the_table():

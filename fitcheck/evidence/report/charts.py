@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
+from fitcheck.base.turn import AGENT_STEP
 from fitcheck.commands.tune.text import in_order, why_untimed
 from fitcheck.commands.tune.tuner import SWEEPS, winner
 from fitcheck.timing.results import LEND, MTP, STOCK, Arm, Results, Sweep
@@ -29,6 +30,16 @@ from fitcheck.timing.text import (
 
 _OURS, _LEND, _STOCK, _NEUTRAL = "#0072b2", "#009e73", "#d55e00", "#8a8a8a"
 _CURVES = (LEND, "ffn", STOCK)
+_PLAIN_NAMES = {
+    LEND: "fitcheck",
+    "ffn": "fitcheck without lending",
+    STOCK: "stock llama.cpp",
+    "pr-ladder": "an earlier proposal (PR 29027)",
+}
+_HOST_STEP_TITLE = (
+    f"the CPU's part of an agent's step, which writes {AGENT_STEP.reply_tokens} tokens\n"
+    "The card's part is left out, and with it nearly all reading of the prompt"
+)
 _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -146,18 +157,27 @@ def _curves(results: Results) -> Figure:
 def _step(results: Results) -> Figure:
     """The arms that add MTP get a panel of their own, on the same scale."""
     groups = [[arm for arm in results.arms if arm.adds_mtp == mtp] for mtp in (False, True)]
-    titles = ["Without MTP", "With MTP"] if all(groups) else [""]
-    figure, panels = _frame(results, STEP_TITLE, len(titles))
+    titles = ["Without MTP", "With MTP, which drafts tokens ahead"] if all(groups) else [""]
+    is_share = is_host_share(results)
+    figure, panels = _frame(results, _HOST_STEP_TITLE if is_share else STEP_TITLE, len(titles))
     for axes, title, arms in zip(panels, titles, filter(None, groups), strict=True):
         for arm in arms:
-            _curve(axes, results, [arm], "step")
+            _curve(axes, results, [arm], "step", plain_name(arm))
         _finish_curves(axes, results, title, "step")
+        axes.set_xlabel("length of the chat, in tokens")
+        axes.set_ylabel(f"seconds{' on the CPU' if is_share else ''}, lower is better")
         if axes.lines:
-            axes.legend()
+            axes.legend(loc="upper left")
     top = max(axes.get_ylim()[1] for axes in panels)
     for axes in panels:
         axes.set_ylim(0, top)
     return figure
+
+
+def plain_name(arm: Arm) -> str:
+    """For a reader who knows none of the arms' names. MTP is in the panel's title."""
+    base, *suffixes = arm.name.split("+")
+    return ", ".join([_PLAIN_NAMES.get(base, base), *(each for each in suffixes if each != MTP)])
 
 
 def _finish_curves(axes: Axes, results: Results, title: str, phase: Phase) -> None:
@@ -169,7 +189,9 @@ def _finish_curves(axes: Axes, results: Results, title: str, phase: Phase) -> No
     axes.grid()
 
 
-def _curve(axes: Axes, results: Results, arms: Sequence[Arm], phase: Phase) -> None:
+def _curve(
+    axes: Axes, results: Results, arms: Sequence[Arm], phase: Phase, label: str = ""
+) -> None:
     points = [
         (depth if results.kind == "depth" else arm.context, spread, arm)
         for arm in arms
@@ -181,7 +203,7 @@ def _curve(axes: Axes, results: Results, arms: Sequence[Arm], phase: Phase) -> N
     tokens = [x for x, _, _ in points]
     medians = [spread.median for _, spread, _ in points]
     style, colour = "o--" if arms[0].adds_mtp else "o-", _colour(arms[0].name)
-    (line,) = axes.plot(tokens, medians, style, color=colour, label=arm_name(arms[0]))
+    (line,) = axes.plot(tokens, medians, style, color=colour, label=label or arm_name(arms[0]))
     lows, highs = [s.low for _, s, _ in points], [s.high for _, s, _ in points]
     axes.fill_between(tokens, lows, highs, color=line.get_color(), alpha=0.2, linewidth=0)
     if results.kind == "context" and arms[0].name == "ffn" and phase == "generation":

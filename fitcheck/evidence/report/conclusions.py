@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fitcheck.base.sections import Section
+from fitcheck.changes.text import listed
 from fitcheck.evidence.study.results import Study
 from fitcheck.evidence.study.summary import LEND_LOSS, summarise
 from fitcheck.evidence.verify import text as verification
 from fitcheck.evidence.verify.results import Verdict
-from fitcheck.programs.patching import series
+from fitcheck.programs.patching import series, series_digest
 from fitcheck.timing.results import LEND, Arm, Results
 from fitcheck.timing.summary import Phase, Ratio, ratio, stock_for
 
@@ -102,10 +103,11 @@ def _findings(curves: Sequence[_Contrast]) -> Iterator[str]:
         timed = [each for each in ratios if each]
         losses = sum(each.times_as_fast < 1 and not each.within_noise for each in timed)
         what = "generation" if label == "measured" else "the CPU's part of generation alone"
+        lost = f"It loses beyond noise at {losses} of the {len(timed)} depths timed."
         yield (
             f"{whose.capitalize()} ({label}), {_ARMS[arm]}: {what} runs "
             f"{' and '.join(filter(None, spans))}. "
-            f"It loses beyond noise at {losses or 'none'} of the {len(timed)} depths timed."
+            f"{lost if losses else 'It loses beyond noise at no depth that was timed.'}"
         )
 
 
@@ -125,10 +127,14 @@ def _predicted(study: Study | None) -> Iterator[str]:
             f"Over {full.cells:,} other settings and machines (predicted), the ordering alone wins "
             f"{full.wins:.1%} with the context full, and loses {empty.losses:.1%} with it empty."
         )
-    if summary.lend:
+    if lend := summary.lend:
+        share, alike = lend.losing_share, ""
+        if lend.unpatched_losing_share is not None:
+            share = lend.unpatched_losing_share
+            alike = f", or {lend.losing_share:.1%} if stock gets our CPU kernel too"
         yield (
-            f"With lending (predicted), {summary.lend.losing_share:.1%} of them lose by more than "
-            f"{LEND_LOSS:.0%} at some depth."
+            f"With lending (predicted), {share:.1%} of them lose by more than {LEND_LOSS:.0%} at "
+            f"some depth{alike}."
         )
 
 
@@ -146,6 +152,7 @@ def _limits(evidence: ReportSources, curves: Sequence[_Contrast]) -> Iterator[st
     for arm, called in _ARMS.items():
         cards = sorted({curve.results.machine.gpu for curve in real if curve.arm.name == arm})
         yield f"Real GPUs timed, {called}: {' and '.join(cards) or 'none'}."
+    yield from _age(real)
     if any(curve.whose == OURS and curve.arm.name == LEND for curve in real):
         yield "The project's card is a capped server card: a desktop gains less from lending."
     own = evidence.results.get(YOURS, [])
@@ -156,6 +163,25 @@ def _limits(evidence: ReportSources, curves: Sequence[_Contrast]) -> Iterator[st
     yield "--fit applies the new order only to a dense model on one GPU."
     if evidence.study:
         yield "Predictions come from a speed model. Run fitcheck validate to see its errors."
+
+
+def _age(real: Sequence[_Contrast]) -> Iterator[str]:
+    """A timing vouches only for the patches that it ran."""
+    digest = series_digest()
+    todays = [curve for curve in real if curve.results.machine.patches == digest]
+    earlier = defaultdict(set)
+    for results in (curve.results for curve in real if curve.results.machine.patches != digest):
+        earlier[results.machine.gpu].add(f"{results.date} ({results.machine.patches})")
+    for gpu, runs in sorted(earlier.items()):
+        yield (
+            f"The runs on the {gpu} of {listed(sorted(runs))} had earlier patches than today's "
+            f"({digest})."
+        )
+    untimed = [] if any(curve.arm.name == LEND for curve in todays) else ["lending"]
+    if not any(curve.results.machine.has_few_kernel for curve in todays):
+        untimed += ["CPU kernel", "pinning"]
+    if untimed:
+        yield f"No run here has timed today's {listed(untimed)} on a real GPU."
 
 
 def _verified_objections(verdict: Verdict | None) -> Iterator[Section]:

@@ -17,7 +17,7 @@ from fitcheck.evidence.verify.results import Verdict
 from fitcheck.timing.results import Results
 from fitcheck.timing.text import sections
 
-_TITLE = "fitcheck: FFN-first --fit for llama.cpp, verified and measured"
+_TITLE = "fitcheck: faster llama.cpp on a card that is too small, verified and measured"
 _LABELS = (
     "Every figure carries a label. planned: llama.cpp's own accounting. measured: timed on a "
     "real GPU. measured, host share: timed with an idle simulated card. predicted: from the speed "
