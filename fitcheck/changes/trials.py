@@ -1,7 +1,7 @@
 """A combination of changes, placed and priced for one build. Each is test-loaded only once."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from msgspec import structs
 
 from fitcheck.base.errors import RefusedError
-from fitcheck.base.turn import Turn
+from fitcheck.base.turn import MTP_ACCEPTANCE, Turn
 from fitcheck.changes import placers
 from fitcheck.changes.baseline import Baseline
 from fitcheck.changes.levers import Change, Lever
@@ -22,7 +22,14 @@ from fitcheck.fit.request import Request
 from fitcheck.fit.spare_cards import gpus_of, too_full
 from fitcheck.flags.table import MODEL_FLAGS, PATCHED_FLAGS, PATCHED_ONLY_FLAGS, WITH_LENDING
 from fitcheck.speed.hardware import Hardware
-from fitcheck.speed.model import Speed, gain_range, generation_tps, speed_of, step_seconds
+from fitcheck.speed.model import (
+    Speed,
+    gain_range,
+    generation_tps,
+    missed_share,
+    speed_of,
+    step_seconds,
+)
 from fitcheck.speed.settings import work_of
 from fitcheck.speed.work import Work
 
@@ -85,6 +92,15 @@ class Trial:
     @cached_property
     def work(self) -> Work:
         return work_of(self.at(self.depth))
+
+    @property
+    def assumptions(self) -> Iterator[str]:
+        """What its speed takes for granted, though the user's text decides it."""
+        if self.placed.request.speculation == "MTP":
+            yield f"{MTP_ACCEPTANCE:.0%} of MTP's drafts are accepted"
+        if self.work.expert_cache.held_share:
+            hit_share = 1 - missed_share(self.work, self.hardware)
+            yield f"{hit_share:.1%} of the experts in use are found in the MoE cache"
 
     def seconds(self, turn: Turn) -> float:
         if turn not in self._seconds:

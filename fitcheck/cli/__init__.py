@@ -7,7 +7,7 @@ import pkgutil
 import sys
 import traceback
 from contextlib import suppress
-from typing import Any, NoReturn, cast
+from typing import Annotated, Any, NoReturn, cast
 
 import typer
 from msgspec import Struct
@@ -16,10 +16,20 @@ from typer.core import TyperGroup
 from fitcheck.base.errors import ErrorKind, FitcheckError, one_line, shown
 from fitcheck.base.redaction import note_secrets
 from fitcheck.base.typed import fault_in, not_utf8
-from fitcheck.cli.options import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE, join_units, print_json, say
+from fitcheck.cli.options import (
+    EXIT_BAD_INPUT,
+    EXIT_CLOSED_PIPE,
+    join_units,
+    print_json,
+    say,
+    with_last_threads,
+)
 from fitcheck.programs.handover import unwind_on_signals
 
-SUMMARY = "FFN-first --fit for llama.cpp: plan a placement, verify the ordering, measure it."
+SUMMARY = """Run a model that is too large for your graphics card faster, on a patched llama.cpp.
+
+Start with `fitcheck serve MODEL`. The other commands plan, measure and verify.
+"""
 _EXIT_BUG = 70  # EX_SOFTWARE; Python's own status is 1, which here means "no"
 _HELPERS = ("machine", "measuring", "options", "planning", "version")
 COMMANDS = [module.name for module in pkgutil.iter_modules(__path__) if module.name not in _HELPERS]
@@ -45,6 +55,28 @@ class _Commands(TyperGroup):
             raise
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from fitcheck.cli.version import version_lines
+
+        for line in version_lines():
+            print(line)
+        raise typer.Exit
+
+
+def _own_options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version",
+            callback=_print_version,
+            help="Show the version, and what this build holds.",
+        ),
+    ] = False,
+) -> None:
+    """They act as they are read."""
+
+
 def build_app(names: list[str]) -> typer.Typer:
     app = typer.Typer(
         cls=_Commands,
@@ -53,7 +85,7 @@ def build_app(names: list[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback(help=SUMMARY)(lambda: None)
+    app.callback(help=SUMMARY)(_own_options)
     for name in names:
         module = importlib.import_module(f"fitcheck.cli.{name}")
         app.command(name, context_settings=getattr(module, "PARSING", {}))(module.command)
@@ -92,16 +124,13 @@ def main() -> None:
 
 
 def _run(words: list[str]) -> None:
-    if words == ["--version"]:
-        from fitcheck.cli.version import version_lines
-
-        for line in version_lines():
-            print(line)
-        return
     if words[-1:] == ["-h"] and len(words) <= 2:
         words[-1] = "--help"  # a real -h option would swallow llama.cpp's -hf
+    if words[:1] != ["exec"]:
+        words = with_last_threads(words)
     # Importing only the command that runs spares `plan` the charts' libraries.
-    app = build_app([name for name in words[:1] if name in COMMANDS] or COMMANDS)
+    names = [name for name in words[:1] if name in COMMANDS] or COMMANDS
+    app = build_app([] if words == ["--version"] else names)
     app(args=words, prog_name="fitcheck")
 
 

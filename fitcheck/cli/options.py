@@ -56,3 +56,12 @@ def join_units(words: list[str]) -> list[str]:
         else:
             joined.append(word)
     return joined
+
+
+def with_last_threads(words: list[str]) -> list[str]:
+    """Our --threads comes out after llama-server's flags, so before a -t it must be one of them."""
+    flags = [word.partition("=")[0] for word in words]
+    return [
+        word.replace("--threads", "-t", 1) if flag == "--threads" and "-t" in flags[at:] else word
+        for at, (word, flag) in enumerate(zip(words, flags, strict=True))
+    ]

@@ -112,7 +112,7 @@ def _lending_obstacle(request: Request) -> str:
         return f"the llama-server in {request.rig.bin_dir} has no --kv-lend; see `fitcheck patch`"
     placed = place(_in_ffn_order(request))
     # A model that fits whole gets a message of its own.
-    return Loan.of(placed).lending.obstacle if placed.placement.stage else ""
+    return Loan.of(placed).obstacle if placed.placement.stage else ""
 
 
 def _in_ffn_order(request: Request) -> Request:

@@ -1,5 +1,6 @@
 """A request once --fit has placed it, and what that placement lends while its cache is short."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -125,6 +126,20 @@ class Loan:
         if lending.tiers and not placed.loaded.cards[0].name.startswith(LENDING_BACKENDS):
             lending = Lending("only the CUDA, HIP and Vulkan backends support it", [], "backend")
         return cls(lending, replace(placed, line=placed.line.with_(*WITH_LENDING), is_patched=True))
+
+    @property
+    def obstacle(self) -> str:
+        """Why it lends nothing. llama.cpp cannot tell a user's flags from those of a fit."""
+        request, obstacle = self.placed.request, self.lending.obstacle
+        is_fit_of_several = len(self.placed.loaded.cards) > 1 and not request.settings.user_placed
+        if is_fit_of_several and self.lending.obstacle_kind == "whole-layers":
+            return "on several cards, --fit moves only whole layers to the CPU"
+        remedy = re.search(r" \(drop ([\w-]+).*\)", obstacle)
+        if not remedy or request.given.has(remedy[1]):
+            return obstacle
+        is_stocks_order = request.settings.order == "layers" or request.rig.integrated
+        rest = " (use --fit-order ffn)" if is_stocks_order and remedy[1] == "-ngl" else ""
+        return obstacle[: remedy.start()] + rest
 
     def at(self, depth: int) -> Inspection:
         """The load, with the traces of the tier that serves this depth."""

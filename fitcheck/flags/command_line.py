@@ -12,14 +12,16 @@ from typing import Self
 
 from fitcheck.base.errors import BadInputError
 from fitcheck.base.typed import check_value, fault_in
-from fitcheck.base.units import MIB, is_size_unit, parse_count, parse_size_bytes
+from fitcheck.base.units import is_size_unit
 from fitcheck.engine.results import Option
+from fitcheck.flags.numbers import UNFILLED, check_read_rightly, spell_out
 from fitcheck.flags.table import (
     BACKENDS,
     DEVICE_FLAGS,
     FREE_TEXT_FLAGS,
     INERT_FLAGS,
     LOG_FLAGS,
+    MIB_FLAGS,
     MODEL_FLAGS,
     OFF,
     PRINTING_FLAGS,
@@ -34,7 +36,6 @@ from fitcheck.flags.table import (
 )
 
 _CARD_NAME = re.compile(rf"(?<![^=,])({'|'.join(BACKENDS)}|SIM)(\d\d?)(?=,|$)")
-_UNFILLED = re.compile(r"[$%`(]")  # of a variable or a command, such as $(nproc)
 _BACKSLASH = re.compile(r"\s*()\\\s*")
 _CONTINUATIONS = ("\\", "^", "`")  # of sh, cmd and PowerShell
 _MAX_PATTERN_DEPTH = 64
@@ -43,11 +44,12 @@ _LONG_SPELLINGS = {"-dio": "--direct-io", "-ndio": "--no-direct-io"}
 _DRAFT_BOUNDS = {"--draft-max": "n-max", "--draft-min": "n-min"}
 # What `spelt_out` knows of llama-server's options where no worker can tell it.
 _SIZE_OPTIONS = (
-    Option(["-c", "--ctx-size"], [], [], n_values=1, is_integer=True),
-    Option(["-fitc", "--fit-ctx"], [], [], n_values=1, is_integer=True),
-    Option(["-b", "--batch-size"], [], [], n_values=1, is_integer=True),
-    Option(["-ub", "--ubatch-size"], [], [], n_values=1, is_integer=True),
-    Option(["-fitt", "--fit-target"], [], [], n_values=1, is_integer=False),
+    Option(["-c", "--ctx-size"], [], ["LLAMA_ARG_CTX_SIZE"], n_values=1, is_integer=True),
+    Option(["-fitc", "--fit-ctx"], [], ["LLAMA_ARG_FIT_CTX"], n_values=1, is_integer=True),
+    Option(["-b", "--batch-size"], [], ["LLAMA_ARG_BATCH"], n_values=1, is_integer=True),
+    Option(["-ub", "--ubatch-size"], [], ["LLAMA_ARG_UBATCH"], n_values=1, is_integer=True),
+    Option(["-cram", "--cache-ram"], [], ["LLAMA_ARG_CACHE_RAM"], n_values=1, is_integer=True),
+    Option(["-fitt", "--fit-target"], [], ["LLAMA_ARG_FIT_TARGET"], n_values=1, is_integer=False),
 )
 
 
@@ -104,6 +106,10 @@ class CommandLine:
                 strays[word] = _stray(word, arguments[-1:])
                 pending.appendleft("-m")
             arguments.append(_take_argument(server_options(), pending))
+            if arguments[-1].is_any(PRINTING_FLAGS):
+                raise BadInputError(
+                    f"{word} loads no model; try `fitcheck exec llama-server {word}`"
+                )
         if retired:
             mode = _load_mode(retired)
             notes.append(_retirement(" ".join(retired), mode))
@@ -130,7 +136,7 @@ class CommandLine:
         The engine reads config.ini itself.
         """
         line = CommandLine(self.from_variables + self.arguments).without(*INERT_FLAGS, *LOG_FLAGS)
-        return (line.without("-t") if _UNFILLED.search(line.value("-t") or "") else line).words
+        return (line.without("-t") if UNFILLED.search(line.value("-t") or "") else line).words
 
     def has(self, *flags: str) -> bool:
         return bool(self._in_force(flags))
@@ -215,14 +221,16 @@ class CommandLine:
         return replace(self, arguments=tuple(ordered))
 
 
-def split(words: Sequence[str]) -> Iterator[tuple[Option | None, list[str]]]:
+def split(
+    words: Sequence[str], options: Mapping[str, Option] | None = None
+) -> Iterator[tuple[Option | None, list[str]]]:
     """Each flag with its values, and each other word alone. It refuses nothing."""
     pending = deque(words)
     while pending:
         word = pending.popleft()
         flag, equals, attached = word.partition("=")
         flag = _with_hyphens(flag)
-        option = server_options().get(flag)
+        option = (options or server_options()).get(flag)
         if not (option and option.n_values):
             yield option, [word]
             continue
@@ -260,9 +268,7 @@ def _is_text_value(before: Sequence[str], word: str, after: Sequence[str]) -> bo
 
 def spelt_out(words: Sequence[str]) -> list[str]:
     """Words that `parse` may refuse, for llama-server to judge, with -m and 64k written out."""
-    options = {flag: option for option in _SIZE_OPTIONS for flag in option.flags}
-    if server_options.cache_info().currsize:  # a worker that has crashed or hung would do so again
-        options = server_options()
+    options = _known_options()
     pending, spelt, is_in_step = deque(words), list[str](), True
     while pending:
         is_model = is_in_step and not pending[0].startswith("-") and "-m" not in spelt
@@ -274,6 +280,36 @@ def spelt_out(words: Sequence[str]) -> list[str]:
             spelt.append(pending.popleft())
             is_in_step = False  # the next word may be this one's value
     return spelt
+
+
+def spelt_out_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those of llama-server's that hold a size such as 64k, written out."""
+    spelt = {}
+    for option, name in _options_set_by(variables):
+        with suppress(BadInputError):
+            spelt[name] = spell_out(option, name, variables[name])
+    return {name: value for name, value in spelt.items() if value != variables[name]}
+
+
+def check_numbers(words: Sequence[str], variables: Mapping[str, str]) -> None:
+    """Refuse a start in which llama-server would take a number's first digits for all of it."""
+    for option, (flag, *values) in split(words, _known_options()):
+        for value in values:
+            assert option
+            check_read_rightly(option, flag, value)
+    for option, name in _options_set_by(variables):
+        check_read_rightly(option, name, variables[name])
+
+
+def _options_set_by(variables: Mapping[str, str]) -> list[tuple[Option, str]]:
+    options = {name: each for each in _known_options().values() for name in each.variables}
+    return [(options[name], name) for name in variables if name in options]
+
+
+def _known_options() -> dict[str, Option]:
+    if server_options.cache_info().currsize:  # a worker that has crashed or hung would do so again
+        return server_options()
+    return {flag: option for option in _SIZE_OPTIONS for flag in option.flags}
 
 
 def _with_hyphens(flag: str) -> str:
@@ -353,8 +389,6 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
         raise BadInputError(f"{flag}: neither fitcheck nor llama-server has this flag{hint}")
     option = options[flag]
-    if option.is_any(PRINTING_FLAGS):
-        raise BadInputError(f"{flag} loads no model; try `fitcheck exec llama-server {flag}`")
     if equals and not option.n_values:
         raise BadInputError(f"{flag} takes no value")
     if equals:
@@ -368,47 +402,13 @@ def _take_argument(options: dict[str, Option], pending: deque[str]) -> Argument:
             f"{flag} needs a value before {following}; if your shell filled in an empty variable, "
             "put the whole command in single quotes"
         )
-    if "-fitt" in option.flags and pending and is_size_unit(pending[0]):
+    if option.is_any(MIB_FLAGS) and pending and is_size_unit(pending[0]):
         values[0] += pending.popleft()
     if flag in SCALED_FLAGS and pending and re.fullmatch(r"-?[\d.]+", pending[0]):
         values[0] += f":{pending.popleft()}"  # older builds take the scale as a second word
     if "-ot" in option.flags:
         _check_overrides(values[0])
-    return Argument(option, flag, tuple(_spell_out(option, flag, value) for value in values))
-
-
-def _spell_out(option: Option, flag: str, value: str) -> str:
-    """llama.cpp stops reading at the first letter: to it, 100k is 100 and 1G is 1 MiB."""
-    if "-fitt" in option.flags:
-        return _margins_mib(flag, value)
-    if "-t" in option.flags and _UNFILLED.search(value):
-        return value
-    if option.is_any(INERT_FLAGS):
-        with suppress(BadInputError):
-            return str(parse_count(value, flag)) if option.is_integer else value
-        return value
-    if option.is_integer or ("-ngl" in option.flags and value not in ("auto", "all")):
-        count = parse_count(value, flag)
-        if count < 0 and option.is_any(["-c", "-b", "-ub", "-fitc"]):
-            raise BadInputError(f"{flag}: {value} is negative")
-        if count == 0 and "-b" in option.flags:
-            raise BadInputError(f"{flag}: a batch holds at least one token")
-        return str(count)
-    return value
-
-
-def _margins_mib(flag: str, value: str) -> str:
-    """A comma parts the cards' margins, but people also write one into 1,024."""
-    value = re.sub(r"(?<![\d.])([1-9]\d?),(0\d\d)(?!\d)", r"\1\2", value.strip())
-    if re.fullmatch(r"-?[1-9](,\d{3} ?[a-zA-Z]*|,\d\d? ?[gG]\w*|\.\d+)", value):
-        raise BadInputError(
-            f"{flag}: {value} is ambiguous; write one margin like 1536 or 1.5G, "
-            "and two like 1536/512"
-        )
-    parts = re.split("[,/]", value)
-    margins_mib = [round(parse_size_bytes(part, flag, MIB) / MIB) for part in parts]
-    # llama.cpp takes either sign, and the slash cannot be taken for part of a number.
-    return ("/" if 0 < abs(margins_mib[0]) < 10 else ",").join(map(str, margins_mib))
+    return Argument(option, flag, tuple(spell_out(option, flag, value) for value in values))
 
 
 def _depth(pattern: str) -> int:

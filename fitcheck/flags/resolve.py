@@ -5,6 +5,7 @@ import tempfile
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from fitcheck.base.errors import RefusedError, naming
@@ -13,6 +14,7 @@ from fitcheck.base.units import GIB
 from fitcheck.engine import Card, Engine, config
 from fitcheck.engine.results import Option, Preset
 from fitcheck.flags.command_line import Argument, CommandLine, split
+from fitcheck.flags.numbers import check_read_rightly
 from fitcheck.flags.table import (
     INERT_FLAGS,
     MEMORY_FLAGS,
@@ -71,20 +73,31 @@ def variable_arguments(variables: Mapping[str, str]) -> dict[str, Argument]:
 
 def configured() -> Iterator[Argument]:
     """What the system's config.ini and the user's set. Their other sections are for a router."""
+    for path, option, flag, value in _config_entries():
+        if option.n_values:
+            yield _as_llama_cpp_reads(Argument(option, flag, (value,)), path)
+        elif value in ON or not option.negations:  # without a negation, any value is a yes
+            yield Argument(option, flag, ())
+        else:
+            yield Argument(option, option.negations[0], ())
+
+
+def check_configured_numbers() -> None:
+    """llama-server reads these files itself, so nothing can spell their numbers out."""
+    for path, option, flag, value in _config_entries():
+        with naming(path):
+            check_read_rightly(option, flag, value)
+
+
+def _config_entries() -> Iterator[tuple[Path, Option, str, str]]:
     for path in (config.SYSTEM_FILE, config.users_file()):
         if not (text := config.text_of(path)):
             continue
         with naming(path):
             sections = {each.name: each.values for each in _presets(text, skips_unknown_keys=True)}
         for flag, value in (*sections["*"].items(), *sections.get("default", {}).items()):
-            if not (option := server_options().get(flag)):
-                continue
-            if option.n_values:
-                yield _as_llama_cpp_reads(Argument(option, flag, (value,)), path)
-            elif value in ON or not option.negations:  # without a negation, any value is a yes
-                yield Argument(option, flag, ())
-            else:
-                yield Argument(option, option.negations[0], ())
+            if option := server_options().get(flag):
+                yield path, option, flag, value
 
 
 def read_preset(text: str) -> dict[str, list[Argument]]:
@@ -99,6 +112,7 @@ def read_preset(text: str) -> dict[str, list[Argument]]:
     }
 
 
+@lru_cache(maxsize=2)  # each reading starts a worker
 def _presets(text: str, *, skips_unknown_keys: bool) -> list[Preset]:
     lines = text.split("\n")
     with Engine([Card(GIB)]) as engine, tempfile.NamedTemporaryFile() as file:

@@ -70,6 +70,19 @@ INERT_FLAGS = (
     *("-C", "-Cr", "-Cb", "-Crb", "--cpu-strict", "--cpu-strict-batch", "--poll", "--poll-batch"),
 )
 LOG_FLAGS = ("--log-prefix", "--log-timestamps")  # they would hide the cause in the engine's log
+MIB_FLAGS = ("-fitt", "--cache-ram", "--moe-cache-mib", "--models-memory-margin")
+SECONDS_FLAGS = ("--timeout", "--sse-ping-interval", "--sleep-idle-seconds")
+# These take numbers, though llama.cpp's table says only that they take text.
+WHOLE_FLAGS = ("--seed", "--poll", "--cpu-strict", "--control-vector-layer-range")
+FRACTION_FLAGS = (
+    *("--temp", "--top-p", "--min-p", "--top-nsigma", "--typical", "--xtc-probability"),
+    *("--xtc-threshold", "--repeat-penalty", "--presence-penalty", "--frequency-penalty"),
+    *("--dry-multiplier", "--dry-base", "--adaptive-target", "--adaptive-decay"),
+    *("--dynatemp-range", "--dynatemp-exp", "--mirostat-lr", "--mirostat-ent", "-sps"),
+    *("--rope-scale", "--rope-freq-base", "--rope-freq-scale", "--yarn-ext-factor"),
+    *("--yarn-attn-factor", "--yarn-beta-slow", "--yarn-beta-fast", "--video-fps"),
+    *("--moe-cache-cpu-share", "--draft-p-split", "--draft-p-min", "-ts", "--override-kv"),
+)
 # Given twice, these add up. Of others, the last counts.
 ADDING_FLAGS = (
     "--lora",

@@ -81,6 +81,11 @@ class Sources:
         self._stand_ins[name] = source
         return name
 
+    def lacking(self, line: CommandLine) -> list[Source]:
+        """The files that it names, which are not whole, and which no server will fetch."""
+        named = (self._stand_ins.get(line.value(flag) or "") for flag in _FILE_FLAGS)
+        return [source for source in named if source and source.lack]
+
     def adopt(self, engine: Engine, line: CommandLine) -> CommandLine:
         """The line with its files found, and each address behind the flag that takes it."""
         line = with_addresses(line)

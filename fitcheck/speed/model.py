@@ -88,6 +88,12 @@ def generation_tps(work: Work, hardware: Hardware, depth: int) -> float:
     return 1 / sum(token_seconds(work, hardware, depth))
 
 
+def missed_share(work: Work, hardware: Hardware, k: Coefficients = FITTED) -> float:
+    """Of the experts that are looked for in a MoE cache. It is assumed: the text decides."""
+    exponent = k.expert_reuse * hardware.scale("expert_reuse")
+    return float((1 - work.expert_cache.held_share) ** exponent)
+
+
 def prefill_tps(work: Work, hardware: Hardware, depth: int, k: Coefficients = FITTED) -> float:
     return work.prefill.tokens / sum(seconds(work, work.prefill, hardware, depth, k))
 
@@ -149,7 +155,7 @@ def seconds(
             host_cache += fill * on_host(read, uncached_share)
 
     cache = work.expert_cache
-    missed = (1 - cache.held_share) ** (k.expert_reuse * hardware.scale("expert_reuse"))
+    missed = missed_share(work, hardware, k)
     weights_bytes = batch.weights_bus_bytes
     for read in batch.lookups:
         card += card_seconds(read, hardware, work.cards.index(read.device), batch.tokens, k)

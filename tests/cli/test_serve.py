@@ -68,7 +68,8 @@ def test_smollm2_answers_with_lending_from_the_process_that_was_started(
 ):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    words = [smollm2_model, "--vram", "160MiB", "-fitt", "0", "-c", "1k", "--threads", "2"]
+    typed_path = os.path.relpath(smollm2_model)
+    words = [typed_path, "--vram", "160MiB", "-fitt", "0", "-c", "1k", "--threads", "2"]
     words += ["--port", port, "--api-key", KEY]
     log = tmp_path / "log"
     with running(words, env, log) as process, httpx.Client(trust_env=False) as http:
@@ -80,6 +81,7 @@ def test_smollm2_answers_with_lending_from_the_process_that_was_started(
         reply = client.chat.completions.create(
             model="any", messages=[question], temperature=0, max_tokens=12
         )
+        assert [each.id for each in client.models.list()] == [typed_path]
         assert "Paris" in reply.choices[0].message.content
         server = psutil.Process(process.pid)
         assert (server.name(), server.children()) == ("llama-server", [])
@@ -147,3 +149,19 @@ def test_a_quant_that_is_only_planned_is_refused(cli):
     done = cli("serve", "model.gguf", "--quant", "IQ4_XS")
     assert (done.returncode, done.stdout) == (2, "")
     assert "--quant does not apply" in done.stderr
+
+
+def test_a_number_that_would_be_misread_is_one_line_and_starts_nothing(cli):
+    done = cli("serve", "model.gguf", "-c", "60kb")
+    message = "fitcheck: -c: '60kb' is not a whole number; write it like 4096 or 64k\n"
+    assert (done.returncode, done.stdout, done.stderr) == (2, "", message)
+
+
+@pytest.mark.parametrize("flags", ["--threads 2 -t 1", "--threads=2 -t 1", "-t 2 --threads 1"])
+def test_the_last_count_of_threads_wins(cli, flags):
+    assert cli("serve", *flags.split(), "--dry-run").stdout.split()[-1] == "1"
+
+
+def test_the_help_leads_to_serve_and_to_the_version(cli):
+    text = cli("--help").stdout
+    assert "Start with `fitcheck serve MODEL`" in text and "--version" in text

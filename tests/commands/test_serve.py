@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ import pytest
 from fitcheck import BadInputError, Card, EngineCrashError, Machine, forecast
 from fitcheck.api import Query
 from fitcheck.base.units import MIB
+from fitcheck.changes import levers
 from fitcheck.commands.serve import decider, remembered, startup
 from fitcheck.commands.serve.remembered import Decision, entry_path, recall, remember
 from fitcheck.commands.serve.startup import Startup
@@ -23,6 +24,7 @@ from fitcheck.evidence.verify.shapes import cut_model
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import server_options
+from fitcheck.speed.coefficients import FITTED
 from tests.builds import stock_build
 from tests.models.hub_server import REPO, as_the_hub
 
@@ -137,10 +139,82 @@ def test_several_cards_get_a_placement_that_fits(model):
 
 def test_it_warns_of_too_little_ram_and_changes_nothing_for_it(model):
     done = start(model, *SHORT, host_ram="4GB")
-    assert "RAM cannot hold a long chat" in done.said
+    assert "RAM cannot hold the server's cache of past chats (8,192 MiB when full)." in done.said
     assert not {"--cache-ram", "--load-mode"} & set(done.words)
     remedy = done.said.partition("here. ")[2].partition(" would fit")[0].split()
     assert "RAM" not in start(model, *SHORT, *remedy, host_ram="4GB").said
+
+
+@pytest.mark.parametrize(
+    ("host_ram", "flags", "cause"),
+    [
+        ("2100MiB", [], "the model's load beside the system."),
+        ("8GB", ["-ctxcp", "999", "-cram", "0"], "a long chat's context checkpoints."),
+        ("8GB", ["-ctxcp", "999"], "a long chat's context checkpoints and the server's cache"),
+    ],
+)
+def test_the_warning_names_what_fills_the_ram(hybrid, host_ram, flags, cause):
+    done = start(hybrid, "-c", "4k", "-ngl", "99", *flags, vram="16GB", host_ram=host_ram)
+    assert f"the RAM cannot hold {cause}" in done.said
+
+
+@pytest.mark.parametrize(("costs", "is_taken"), [("quality", False), ("convenience", True)])
+def test_even_a_listed_lever_is_taken_only_if_it_loses_nothing(
+    hybrid, monkeypatch, costs, is_taken
+):
+    def lever(baseline):
+        return (replace(change, costs=costs) for change in levers.mtp(baseline))
+
+    monkeypatch.setattr(decider, "_LEVERS", [lever])
+    assert ("--spec-type" in start(hybrid, "-c", "32k", vram="5000MiB").words) == is_taken
+
+
+def test_the_moe_cache_comes_with_its_flags_and_its_assumed_hits(engine):
+    moe = cut_model("qwen3-30b-a3b-q4_k_m", 8)
+    done = start(moe, "-c", "8k", "-fitt", "0", "-ub", "512", vram="1800MiB")
+    cache_mib = int(done.words[done.words.index("--moe-cache-mib") + 1])
+    assert f"takes -ngl all -cmoe --moe-cache-mib {cache_mib} -fit off." in done.said
+    experts_bytes = sum(t.size_bytes for t in engine.read_header(moe).tensors if "_exps" in t.name)
+    hit_share = 1 - (1 - cache_mib * MIB / experts_bytes) ** FITTED.expert_reuse
+    assumed = f"{hit_share:.1%} of the experts in use are found in the MoE cache"
+    assert f", if {assumed}" in done.said
+    notes = forecast(None, done.words, machine=done.startup.machine).notes
+    assert f"The predicted speeds assume that {assumed}." in notes
+
+
+def test_only_a_flag_that_was_given_is_to_be_dropped(smollm2_model, model):
+    said = start(smollm2_model, "-c", "60k", "-fitt", "0", vram="160MiB").said
+    assert "No lending: only whole layers are on the CPU. " in said
+    assert "(drop -ngl" in start(model, *SHORT, "-ngl", "2").said
+
+
+def test_a_path_stays_as_typed_since_it_is_the_models_id(model, monkeypatch):
+    folder, name = os.path.split(model)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", folder)
+    for typed, passed in ((name, name), (f"./{name}", f"./{name}"), (f"~/{name}", model)):
+        done = start(typed, vram="8GB")
+        assert (done.words, "fits whole" in done.said) == (["-m", passed], True)
+
+
+def test_a_partial_download_gets_a_warning_and_no_speed(model, tmp_path):
+    with Path(model).open("rb") as whole:
+        (tmp_path / "cut.gguf").write_bytes(whole.read(8 * MIB))
+    said = start(tmp_path / "cut.gguf", *SHORT).said
+    assert f"Warning: {tmp_path / 'cut.gguf'} is only partly downloaded" in said
+    assert "Predicted" not in said
+
+
+def test_a_cache_type_without_a_kernel_is_noted(model):
+    said = start(model, "-ctk", "iq4_nl", "-ctv", "iq4_nl", vram="8GB").said
+    assert "no flash-attention kernel for a cache of iq4_nl" in said
+
+
+@pytest.mark.parametrize("flag", ["--version", "--list-devices", "-h", "-cl"])
+def test_a_flag_that_only_prints_goes_through_in_silence(model, flag):
+    alone, among = start(flag), start(flag, model, "-c", "1k")
+    assert (alone.words, alone.lines) == ([flag], [])
+    assert (among.words, among.lines) == ([flag, "-m", model, "-c", "1024"], [])
 
 
 def test_no_change_makes_a_long_chat_outgrow_the_ram(hybrid):
@@ -226,6 +300,63 @@ def test_variables_that_become_flags_are_unset(model, monkeypatch):
     assert done.startup.as_text().startswith("env -u LLAMA_ARG_CTX_SIZE -u LLAMA_ARG_MODEL FIT")
 
 
+# Numbers
+
+ROUTES = {
+    "planned": ["MODEL"],
+    "unread": ["MODEL", "--new"],
+    "latin-1": ["\udce9.gguf"],
+    "router": [],
+}
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, model):
+    return [model if word == "MODEL" else word for word in ROUTES[request.param]]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        *(("-c", value) for value in ("60kb", "32KB", "4 096", "1e4", "4.096")),
+        *(("-fitt", value) for value in ("1,5G", "1,536", "2k")),
+        *(("--cache-ram", value) for value in ("4Gigs", "8k", "1,5G")),
+        *(("-ngl", "2O"), ("-ngld", "9x"), ("-n", "4kb"), ("--port", "80a0"), ("--seed", "1e3")),
+        *(("--temp", "0,7"), ("--top-p", "95%"), ("-ts", "3:1"), ("--sleep-idle-seconds", "5m")),
+        ("--override-kv", "llama.context_length=int:32k"),
+    ],
+)
+def test_a_number_that_the_server_would_misread_is_refused(route, flag, value):
+    with pytest.raises(BadInputError, match=f"^{flag}: "):
+        start(*route, flag, value)
+
+
+@pytest.mark.parametrize(("name", "value"), [("CTX_SIZE", "60kb"), ("N_PREDICT", "4 096")])
+def test_so_is_one_in_a_variable(route, name, value, monkeypatch):
+    monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    with pytest.raises(BadInputError, match=f"^LLAMA_ARG_{name}: '{value}' is not a whole"):
+        start(*route)
+
+
+def test_so_is_one_in_a_config_file(route, users_file):
+    users_file.write_text("[*]\nctx-size = 60k\n")
+    with pytest.raises(BadInputError, match=r"config\.ini: .*misread '60k'; write 61440"):
+        start(*route)
+
+
+def test_sizes_in_flags_and_variables_reach_the_server_in_digits(route, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "2k")
+    monkeypatch.setenv("LLAMA_ARG_N_PREDICT", "1k")
+    flags = ["--temp", "1e-1", "--seed", "4294967295", "-fitt", "1,2"]
+    done = start("--cache-ram", "4G", *flags, *route, vram="8GB")
+    variables, text = done.startup.all_variables, " ".join(done.words)
+    assert "--cache-ram 4096 --temp 1e-1 --seed 4294967295 -fitt 1/2" in text
+    assert variables["LLAMA_ARG_N_PREDICT"] == "1024"
+    is_planned = "fits whole" in done.said
+    assert variables["LLAMA_ARG_CTX_SIZE"] == (None if is_planned else "2048")
+    assert ("-c 2048" in text) == is_planned == (len(route) == 1 and Path(route[0]).exists())
+
+
 # Failures
 
 
@@ -305,6 +436,20 @@ def test_a_repo_is_planned_and_left_for_the_server_to_download(hub):
     done = start(f"{hub.url}/{REPO}", *SHORT)
     assert ("-m" in done.words, done.words[done.words.index("-hf") + 1]) == (False, REPO)
     assert "Predicted" in done.said
+
+
+def test_a_decision_outlasts_the_download_but_not_another_file(hub, model, decisions, tmp_path):
+    start("-hf", REPO, *SHORT)
+    folder = tmp_path / "downloads" / f"models--{REPO.replace('/', '--')}"
+    file = folder / "snapshots" / ("a" * 40) / "tiny-Q4_K_M.gguf"
+    file.parent.mkdir(parents=True)
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("a" * 40)
+    for count, downloaded in enumerate([model, cut_model("tinyllama-1.1b-q4_k_m", 2)], start=1):
+        file.unlink(missing_ok=True)
+        file.symlink_to(downloaded)
+        assert "Predicted" in start("-hf", REPO, *SHORT).said
+        assert len(decisions) == count
 
 
 def test_a_gated_repo_gets_the_saved_login_or_is_served_as_given(hub, tmp_path, cache):

@@ -58,7 +58,7 @@ def test_lending_starts_from_the_ladder_though_depth_chooses_stock(plan):
         ("-np 2", "-kvu"),
         ("-fa off", "-fa on"),
         ("--kv-lend off", "as you asked"),
-        ("--fit-order layers", "drop -ngl"),
+        ("--fit-order layers", "(use --fit-order ffn)"),
     ],
 )
 def test_where_it_cannot_lend_the_plan_has_null_and_a_note(plan, flags, note):

@@ -6,7 +6,6 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from fitcheck.base.notes import noted
-from fitcheck.base.turn import MTP_ACCEPTANCE
 from fitcheck.base.units import to_mib
 from fitcheck.changes.baseline import Baseline
 from fitcheck.changes.levers import FREE_LEVERS
@@ -95,7 +94,7 @@ def forecast(request: Request, depth: int | None = None) -> Answer[PredictedPlan
         *command_notes(request, [to_run]),
         *noted("machine", _ram_notes(shown)),
         *noted("lending", _lending_notes(patched)),
-        *noted("speed", _speed_notes(ours, depth)),
+        *noted("speed", _speed_notes(planned, depth)),
     ]
     plan = plan_of(shown, stock, notes)
     lending = None
@@ -175,19 +174,15 @@ def _lending_notes(patched: Trial) -> Iterator[str]:
     if not patched.loan:
         yield "No lending, as you asked with --kv-lend off."
     elif not patched.tiers:
-        obstacle = patched.loan.lending.obstacle
-        is_fit_of_several = len(placed.loaded.cards) > 1 and not placed.request.settings.user_placed
-        if is_fit_of_several and patched.loan.lending.obstacle_kind == "whole-layers":
-            obstacle = "on several cards, --fit moves only whole layers to the CPU"
-        yield f"No lending in this plan: {obstacle}."
+        yield f"No lending in this plan: {patched.loan.obstacle}."
     elif keeps_idle_chats(placed.line) and placed.loaded.slots > 1:
         yield "With these flags idle chats stay in the KV cache, so lending's gain fades with use."
 
 
-def _speed_notes(placed: Placed, depth: int | None) -> Iterator[str]:
+def _speed_notes(planned: Trial, depth: int | None) -> Iterator[str]:
+    placed = planned.placed
     if (depth or 0) > placed.chat_tokens:
         yield f"--depth is past this context, so {placed.chat_tokens:,} stands in for it."
-    if (speculation := placed.request.speculation) == "MTP":
-        yield f"The predicted speeds assume that {MTP_ACCEPTANCE:.0%} of MTP's drafts are accepted."
-    elif speculation:
+    yield from (f"The predicted speeds assume that {each}." for each in planned.assumptions)
+    if (speculation := placed.request.speculation) not in (None, "MTP"):
         yield f"The predicted speeds leave out what {speculation} gains."

@@ -13,7 +13,7 @@ from fitcheck.changes.baseline import Baseline
 from fitcheck.changes.levers import Change
 from fitcheck.changes.search import THRESHOLD, ChangeSearch
 from fitcheck.changes.trials import Trial, Trials
-from fitcheck.commands.serve.remembered import JITTER_BYTES, Decision
+from fitcheck.commands.serve.remembered import JITTER_BYTES, Decision, sizes_bytes
 from fitcheck.commands.serve.text import decision_lines
 from fitcheck.engine.installed import overlaid
 from fitcheck.fit.placed import Placed, place, rooms_bytes
@@ -24,9 +24,11 @@ from fitcheck.fit.spelling import with_layers_counted_as_before
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import FETCHING_FLAGS, PLACEMENT_FLAGS
 
-_LEFT_TO_THE_USER = (levers.one_slot, levers.smaller_margin)
-_COSTING = (levers.cache_type, levers.smaller_quant, levers.shorter_context, levers.second_card)
-_LEVERS = [each for each in levers.LEVERS if each not in (*_LEFT_TO_THE_USER, *_COSTING)]
+# `lossless` goes by a change's costs, but some conveniences are the user's to give, such as slots.
+_LEVERS = (
+    *levers.FREE_LEVERS,
+    *(levers.batch, levers.mtp, levers.fewer_cards, levers.moe_cache, levers.pinned_memory),
+)
 _OF_A_FIT = (*PLACEMENT_FLAGS, "-c", "--mmproj-ram")
 # A trial has these. But `auto` knows better where lending pays, and the others lose something.
 _NEVER_ADDED = ("--kv-lend", "--ctx-checkpoints", "--cache-ram")
@@ -60,7 +62,8 @@ def decide(rig: Rig, given: CommandLine, depth: int | None) -> Decision:
             added=added.words,
             replaced=[f for f in FETCHING_FLAGS if given.has(f) and not request.line.has(f)],
             login_file=str(login_file) if login_file else None,
-            lines=decision_lines(chosen, trials, given, ram, is_fixed=not fitted),
+            lines=decision_lines(chosen, trials, given, added, ram, is_fixed=not fitted),
+            files_bytes=sizes_bytes(request.settings),
             slack_bytes=JITTER_BYTES if fitted else _least_room_bytes(placed),
         )
 
@@ -108,7 +111,7 @@ def _overrides(given: CommandLine, before: CommandLine, after: CommandLine) -> b
 
 
 def _within_ram(found: list[Trial], trials: Trials, given: CommandLine) -> list[Trial]:
-    """No change may be the reason why a long chat outgrows the RAM."""
+    """No change may be the reason why the server outgrows the RAM."""
     if _ram_of(trials.given.placed, given).excess_bytes:
         return found
     return [trial for trial in found if not _ram_of(trial.placed, given).excess_bytes]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from fitcheck.base.cache import cache_dir, digest, file_identity
 from fitcheck.base.saved import write_saved
 from fitcheck.base.units import MIB
 from fitcheck.engine.installed import install_dir, lib_dir, overlaid
+from fitcheck.engine.results import Settings
 from fitcheck.fit.rig import Rig
 from fitcheck.flags.command_line import CommandLine
 from fitcheck.flags.table import FETCHING_FLAGS, INERT_FLAGS, LOADED_FILE_FLAGS, SCALED_FLAGS
@@ -30,6 +31,7 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     replaced: list[str] = []  # flags that name a file in a way that llama-server cannot fetch
     login_file: str | None = None  # has the token that the hub asks for
     lines: list[str]  # for people
+    files_bytes: list[int] = []  # the sizes of the files that were planned, downloaded or not
     # How much less than was planned with may be free. Only --fit adapts to it.
     slack_bytes: int = JITTER_BYTES
 
@@ -53,9 +55,26 @@ def entry_path(rig: Rig, line: CommandLine, depth: int | None) -> Path:
     return cache_dir() / "serve" / f"{digest(key, 32)}.json"
 
 
-def recall(path: Path, rig: Rig) -> Decision | None:
+def sizes_bytes(settings: Settings) -> list[int]:
+    """Of those of the model's files that are here. A fetched header has its whole file's size."""
+    names = (settings.model, settings.draft, settings.projector)
+    paths = (Path(shard) for name in names for shard in shard_names(name))
+    return [path.stat().st_size for path in paths if path.is_file()]
+
+
+def downloads_bytes(rig: Rig, line: CommandLine) -> list[int]:
+    """The server downloads after the first decision, so these files are no part of its path."""
+    if not line.has(*FETCHING_FLAGS):
+        return []
+    with rig.engine() as engine:
+        return sizes_bytes(engine.resolve(line.for_engine))
+
+
+def recall(path: Path, rig: Rig, downloaded_bytes: Iterable[int] = ()) -> Decision | None:
     with suppress(OSError, ValueError, RecursionError):  # what cannot be read is decided anew
         entry = msgspec.json.decode(path.read_bytes(), type=_Remembered)
+        if not set(downloaded_bytes) <= set(entry.decision.files_bytes):
+            return None
         gains_bytes = (a - b for a, b in zip(_free_bytes(rig), entry.free_bytes, strict=True))
         if all(-entry.decision.slack_bytes <= gain <= JITTER_BYTES for gain in gains_bytes):
             return entry.decision
@@ -76,10 +95,6 @@ def _files(rig: Rig, line: CommandLine) -> Iterator[Path]:
     names = [*values, *",".join(values).split(",")]
     for flag in SCALED_FLAGS:
         names += [each.rpartition(":")[0] for each in ",".join(line.values(flag)).split(",")]
-    if line.has(*FETCHING_FLAGS):
-        with rig.engine() as engine:
-            downloads = engine.resolve(line.for_engine)
-        names += [downloads.model, downloads.draft, downloads.projector]
     yield from (Path(shard) for name in names for shard in shard_names(name))
     yield profile_path()
     yield from sorted(Path(__file__).parents[2].rglob("*.py"))

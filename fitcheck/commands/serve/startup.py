@@ -9,17 +9,33 @@ from pathlib import Path
 from fitcheck.base.errors import BadInputError, FitcheckError
 from fitcheck.base.files import read_text
 from fitcheck.base.units import parse_depth
-from fitcheck.commands.serve.remembered import Decision, entry_path, recall, remember
+from fitcheck.commands.serve.remembered import (
+    Decision,
+    downloads_bytes,
+    entry_path,
+    recall,
+    remember,
+)
 from fitcheck.engine import Card
 from fitcheck.engine.contents import why_no_card
-from fitcheck.engine.installed import Variables, program_path, simulating
+from fitcheck.engine.installed import Variables, overlaid, program_path, simulating
 from fitcheck.fit.rig import Machine, Rig
-from fitcheck.flags.command_line import CommandLine, spelt_out, split
+from fitcheck.flags.command_line import (
+    CommandLine,
+    check_numbers,
+    spelt_out,
+    spelt_out_variables,
+    split,
+)
+from fitcheck.flags.numbers import MisreadError
+from fitcheck.flags.resolve import check_configured_numbers
 from fitcheck.flags.table import (
     MEMORY_FLAGS,
     MODEL_FLAGS,
     MODEL_SOURCE_FLAGS,
     PATH_FLAGS,
+    PRINTING_FLAGS,
+    server_options,
     variables_of,
 )
 from fitcheck.formats import Launch, Pasted, read_launch
@@ -27,7 +43,7 @@ from fitcheck.formats.arguments import launch_in
 from fitcheck.formats.pasted import becomes_a_flag
 from fitcheck.formats.sh import Sh
 from fitcheck.formats.words import Word, set_by_files
-from fitcheck.models.files import builtin_name, find_model
+from fitcheck.models.files import builtin_name, find_model, shard_names
 from fitcheck.models.sources import with_addresses
 from fitcheck.programs import builds
 from fitcheck.programs.handover import within
@@ -64,22 +80,28 @@ class Startup:
         replacing, is_typed = typed if launch else (), launch is None
         try:
             with within(PATIENCE_S):
+                server_options()  # for all that follows, whatever else fails
                 launch = launch or launch_in(typed, os.environ)
                 is_typed = is_typed and launch.mounts is None
                 self.words = list(launch.words)
                 self.variables = self._variables_of(launch)
-                pasted = read_launch(launch, os.environ, replacing, may_route=is_typed)
+                if is_typed and _only_prints(self.words):
+                    self.words = list(map(Word, spelt_out(self.words)))
+                    return
+                check_configured_numbers()
+                outer = {**os.environ, **spelt_out_variables(os.environ)}
+                pasted = read_launch(launch, outer, replacing, may_route=is_typed)
                 if is_typed and not pasted.line.has(*MODEL_FLAGS):
+                    self._settle_numbers()
                     self.say("No model is named, so there is nothing to plan.")
                 else:
                     self._plan(pasted, self._read(pasted, replacing), depth)
         except Exception as error:  # even a bug of ours must not keep a model from being served
-            if not (is_typed or self._is_read):
-                raise  # there is no telling what the launcher would have run
+            if isinstance(error, MisreadError) or not (is_typed or self._is_read):
+                raise  # there is no telling what was meant, or what the launcher would have run
+            self._settle_numbers()
             cause = str(error) if isinstance(error, FitcheckError | OSError) else repr(error)
             self.say(f"Planning failed, so the model is served as given: {cause}")
-        if not self._is_read:
-            self.words = list(map(Word, spelt_out(self.words)))
         if self.cards:
             self.say(
                 "The card is simulated: the CPU does its work, far more slowly than is predicted."
@@ -105,6 +127,14 @@ class Startup:
             self.say(f"The command refers to {names}, so set that where it runs.")
         unsetting = "".join(f"-u {name} " for name in gone)
         return (unsetting and f"env {unsetting}") + Sh.written(words, values)
+
+    def _settle_numbers(self) -> None:
+        """Write out sizes such as 60k, and refuse any number that the server would misread."""
+        if not self._is_read:
+            self.words = list(map(Word, spelt_out(self.words)))
+        spelt = spelt_out_variables(overlaid(os.environ, self.variables))
+        self.variables |= {name: Word(value) for name, value in spelt.items()}
+        check_numbers(self.words, overlaid(os.environ, self.variables))
 
     def _variables_of(self, launch: Launch) -> dict[str, Word | None]:
         """The libraries that a launcher names are those of its own build."""
@@ -139,7 +169,8 @@ class Startup:
         """The line, with its files named as llama-server takes them."""
         launch, line = pasted.launch, with_addresses(pasted.line)
         for flag in ("-m", "-md") if not line.has("-hf", "-hfd", "-mu") else ():
-            if text := line.value(flag):
+            # A path that the server can open stays as typed, since it is the model's ID in the API.
+            if (text := line.value(flag)) and not _is_first_file(text):
                 with suppress(BadInputError):  # planning says why
                     line = line.with_(flag, str(find_model(text, vocabulary=True)))
         if builtin_name(pasted.line.value("-m") or "") and line != pasted.line:
@@ -154,6 +185,7 @@ class Startup:
         withheld = {name for name, value in pasted.variables.items() if value is None}
         self.variables |= dict.fromkeys(sorted(restated | withheld))
         self._is_read = True
+        self._settle_numbers()
         return line
 
     def _take(self, pasted: Pasted, line: CommandLine, rig: Rig) -> None:
@@ -182,7 +214,7 @@ class Startup:
 
     def _decision(self, rig: Rig, line: CommandLine, depth: int | None) -> Decision:
         path = entry_path(rig, line, depth)
-        if decision := recall(path, rig):
+        if decision := recall(path, rig, downloads_bytes(rig, line)):
             return decision
         from fitcheck.commands.serve.decider import decide  # a remembered start does without
 
@@ -192,6 +224,14 @@ class Startup:
         except OSError as error:
             self.say(f"The next start will plan again, as {path.parent}: {error.strerror}.")
         return decision
+
+
+def _only_prints(words: Sequence[str]) -> bool:
+    return any(option and option.is_any(PRINTING_FLAGS) for option, _ in split(words))
+
+
+def _is_first_file(text: str) -> bool:
+    return os.path.isfile(text) and shard_names(text)[0] == text  # noqa: PTH113 - pathlib can raise
 
 
 def _ram_limits_bytes() -> Iterator[int]:
