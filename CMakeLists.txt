@@ -22,8 +22,11 @@ if(LINUX)
     set_target_properties(ggml-base PROPERTIES SUFFIX .so.${ggml_major_version})
 endif()
 
+set(PROGRAMS llama-server llama-bench llama-fit-params)
+list(TRANSFORM PROGRAMS APPEND -impl OUTPUT_VARIABLE PROGRAM_LIBRARIES)
+
 if(CMAKE_CROSSCOMPILING)
-    set(LIB_DIR .)
+    set(LIB_DIR fitcheck-windows-x64)
     include(cmake/windows.cmake)
 else()
     set(LIB_DIR fitcheck/engine/llama)
@@ -34,8 +37,6 @@ else()
     install(FILES charts/study/study.json DESTINATION fitcheck/engine/study COMPONENT fitcheck)
 endif()
 
-set(PROGRAMS llama-server llama-bench llama-fit-params)
-list(TRANSFORM PROGRAMS APPEND -impl OUTPUT_VARIABLE PROGRAM_LIBRARIES)
 add_custom_target(programs ALL DEPENDS ${PROGRAMS})
 set_target_properties(llama mtmd ggml PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER "")
 install(TARGETS ${PROGRAMS} ${PROGRAM_LIBRARIES} llama llama-common mtmd ggml ggml-base ${GGML_AVAILABLE_BACKENDS}

@@ -49,7 +49,7 @@ test-wheel: install
 	$(BIN)/pytest tests/installs/test_wheel.py
 
 test-windows: install
-	$(BIN)/cmake --build dist/windows --target test-fit-ladder test-kv-lend test-few-mulmat
+	$(BIN)/cmake --build dist/windows --target test-fit-ladder test-kv-lend test-few-mulmat ggml-sim
 	xvfb-run --auto-servernum $(BIN)/pytest tests/installs/test_windows.py
 
 test-floors: install

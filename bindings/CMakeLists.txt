@@ -4,10 +4,7 @@ find_package(pybind11 CONFIG REQUIRED)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-add_library(ggml-sim MODULE sim_gpu.cpp sim_checks.cpp)
-target_compile_definitions(ggml-sim PRIVATE GGML_BACKEND_DL GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
-target_include_directories(ggml-sim PRIVATE "${LLAMA_DIR}/ggml/src")
-target_link_libraries(ggml-sim PRIVATE ggml)
+include(sim_gpu.cmake)
 install(TARGETS ggml-sim DESTINATION ${LIB_DIR} COMPONENT fitcheck)
 
 add_library(sim-backends OBJECT backends.cpp)

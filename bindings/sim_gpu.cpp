@@ -2,11 +2,10 @@
 // allocator can run without one. FITCHECK_SIM_CARDS holds a line for each card: see sim_reg().
 
 #include "sim_checks.h"
+#include "sim_pages.h"
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
-
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -99,10 +98,6 @@ void make_up_result(const ggml_tensor * tensor, void * data, size_t size) {
     }
 }
 
-void * reserve(void * at, size_t size) {
-    return mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
-}
-
 void fill(ggml_backend_buffer_t buffer, ggml_tensor * tensor, uint8_t value, size_t offset, size_t size) {
     sim_check_write(buffer, tensor, offset, size);
     card_of(buffer).counters.fills++;
@@ -161,7 +156,7 @@ ggml_backend_buffer_t wrap(ggml_backend_buffer_type_t buft, void * base, size_t 
         sim_buffer & b = sim_buffer_of(buffer);
         b.weights.clear();
         if (value == 0) {
-            GGML_ASSERT(reserve(b.base, buffer->size) != MAP_FAILED); // zeros that take no RAM
+            zero_pages(b.base, buffer->size);
         } else if (!b.idle) {
             memset(b.base, value, buffer->size);
         }
@@ -169,7 +164,7 @@ ggml_backend_buffer_t wrap(ggml_backend_buffer_type_t buft, void * base, size_t 
     iface.free_buffer = [](ggml_backend_buffer_t buffer) {
         sim_freed(buffer);
         if (!sim_buffer_of(buffer).is_foreign) {
-            munmap(sim_buffer_of(buffer).base, buffer->size);
+            release_pages(sim_buffer_of(buffer).base, buffer->size);
             card_of(buffer).used -= buffer->size;
         }
         delete &sim_buffer_of(buffer);
@@ -181,8 +176,7 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t buft, size_t size)
     if (!card_of(buft).take(size)) {
         return nullptr;
     }
-    void * base = reserve(nullptr, size);
-    GGML_ASSERT(base != MAP_FAILED);
+    void * base = reserve_pages(size);
     if (!card_of(buft).idle && size <= MAX_POISON_BYTES) {
         memset(base, 0xFF, size); // NaN in every type: a real card's fresh memory is not zero
     }

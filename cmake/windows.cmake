@@ -15,26 +15,37 @@ if(TARGET ggml-cpu-sapphirerapids)
     target_compile_options(ggml-cpu-sapphirerapids PRIVATE -mno-amx-tile -mno-amx-int8)
 endif()
 
+# The server stops a thread from a static destructor. In a DLL that runs after Windows has killed the thread, and MinGW's
+# threads then wait for it for ever, even after --help. So the server's code goes into the program itself.
+get_target_property(server_libraries llama-server-impl LINK_LIBRARIES)
+set_target_properties(llama-server PROPERTIES LINK_LIBRARIES "${server_libraries}")
+target_sources(llama-server PRIVATE $<TARGET_OBJECTS:llama-server-impl>)
+list(REMOVE_ITEM PROGRAM_LIBRARIES llama-server-impl)
+
+# For `make test-windows`, and not in the zip.
+include("${PROJECT_SOURCE_DIR}/bindings/sim_gpu.cmake")
+set_target_properties(ggml-sim PROPERTIES EXCLUDE_FROM_ALL ON LIBRARY_OUTPUT_DIRECTORY bin)
+
 foreach(name libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll)
     execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${name}
         OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-    install(FILES "${path}" DESTINATION . COMPONENT fitcheck)
+    install(FILES "${path}" DESTINATION ${LIB_DIR} COMPONENT fitcheck)
 endforeach()
 
 install(FILES
     "${OPENSSL_ROOT_DIR}/bin/libssl-3-x64.dll"
     "${OPENSSL_ROOT_DIR}/bin/libcrypto-3-x64.dll"
     "${OPENSSL_ROOT_DIR}/bin/vcruntime140.dll"
-    DESTINATION . COMPONENT fitcheck)
+    DESTINATION ${LIB_DIR} COMPONENT fitcheck)
 
 # A conda package's licence stays where the package was unpacked.
 foreach(package openssl vc14_runtime)
     file(GLOB record "${OPENSSL_ROOT_DIR}/../conda-meta/${package}-*.json")
     file(READ "${record}" record)
     string(JSON unpacked GET "${record}" extracted_package_dir)
-    install(DIRECTORY "${unpacked}/info/licenses/" DESTINATION licenses/${package} COMPONENT fitcheck)
+    install(DIRECTORY "${unpacked}/info/licenses/" DESTINATION ${LIB_DIR}/licenses/${package} COMPONENT fitcheck)
 endforeach()
 foreach(package gcc-mingw-w64-base mingw-w64-common)
-    install(FILES /usr/share/doc/${package}/copyright DESTINATION licenses/${package} COMPONENT fitcheck OPTIONAL)
+    install(FILES /usr/share/doc/${package}/copyright DESTINATION ${LIB_DIR}/licenses/${package} COMPONENT fitcheck OPTIONAL)
 endforeach()
-install(FILES "${PROJECT_SOURCE_DIR}/LICENSE" DESTINATION licenses RENAME LICENSE-fitcheck COMPONENT fitcheck)
+install(FILES "${PROJECT_SOURCE_DIR}/LICENSE" DESTINATION ${LIB_DIR}/licenses RENAME LICENSE-fitcheck COMPONENT fitcheck)

@@ -1,16 +1,26 @@
 """`make test-windows`: the zip in dist/ under Wine, whose Vulkan needs a display."""
 
+import hashlib
 import os
 import re
 import shutil
+import signal
+import ssl
+import struct
 import subprocess
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+from fitcheck.base.units import MIB
+from fitcheck.engine.cards import Card, backend_setting
 from fitcheck.evidence.verify.lending_chats import ask, capacity_changes
 from fitcheck.evidence.verify.lending_draws import FFN_ON_CPU
 from tests.installs.using import LENDING_LINE, ROOT, answer, lavapipe, running
 from tests.lending import smollm2
+from tests.lending.rounding import assert_chats_close
+from tests.models.hub_server import over_https
 from tests.wine import wine_variables
 
 NAME = "fitcheck-windows-x64"
@@ -33,10 +43,14 @@ def unpacked(tmp_path_factory):
     return folder / NAME
 
 
-def output(program, *words, variables):
+def without_vulkan(variables):
+    return variables | {"WINEDLLOVERRIDES": variables["WINEDLLOVERRIDES"] + ";vulkan-1="}
+
+
+def output(program, *words, variables, status=0):
     command, env = ["wine", program, *words], os.environ | variables
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
@@ -60,27 +74,94 @@ def test_each_program_finds_the_card_and_lacks_nothing(unpacked, variables):
         assert "lacks" not in said
 
 
+def test_each_program_ends_by_itself(unpacked, variables, smollm2_model):
+    server, model = unpacked / "llama-server.exe", ("-m", smollm2_model)
+    assert "--kv-lend" in output(server, "--help", variables=variables)
+    assert "--typo" in output(server, "--typo", variables=variables, status=1)
+    assert "absent.gguf" in output(server, "-m", "absent.gguf", variables=variables, status=1)
+    assert "-ngl" in output(unpacked / "llama-fit-params.exe", *model, variables=variables)
+    bench = (unpacked / "llama-bench.exe", *model, "-p", "0", "-n", "2", "-r", "1")
+    assert "tg2" in output(*bench, variables=variables)
+
+
 def test_without_vulkan_it_serves_on_the_cpu(unpacked, variables, smollm2_model):
-    no_driver = {"WINEDLLOVERRIDES": variables["WINEDLLOVERRIDES"] + ";vulkan-1="}
     command = ["wine", unpacked / "llama-server.exe", "-m", smollm2_model, "-c", CONTEXT, "-lv", 4]
-    with running(command, variables | no_driver) as server:
+    with running(command, without_vulkan(variables)) as server:
         assert "Paris" in answer(server)
         assert "<html" in server.client.get("/").text
         assert "Vulkan" not in server.log()
+        server.process.send_signal(signal.SIGINT)  # Wine makes it a Ctrl-C
+        assert server.process.wait(timeout=60) == 0
 
 
-def test_it_says_the_same_with_lending_on_and_off(unpacked, variables, smollm2_model):
-    flags = [*smollm2.FLAGS, "-c", CONTEXT, "-fit", "off", "-ngl", "all", *FFN_ON_CPU]
-    command = ["wine", unpacked / "llama-server.exe", "-m", smollm2_model, *flags]
+@contextmanager
+def trusted_by_windows(certificate, variables):
+    """Windows keeps a root certificate in the registry, after a property's number and its length."""
+    der = ssl.PEM_cert_to_DER_cert(Path(certificate).read_text())
+    blob = struct.pack("<III", 0x20, 1, len(der)) + der
+    name = hashlib.sha1(der).hexdigest().upper()
+    key = rf"HKLM\Software\Microsoft\SystemCertificates\Root\Certificates\{name}"
+    value = ("/v", "Blob", "/t", "REG_BINARY", "/d", blob.hex())
+    output("reg", "add", key, *value, "/f", variables=variables)
+    try:
+        yield
+    finally:
+        output("reg", "delete", key, "/f", variables=variables)
 
-    def chat(mode):
-        with running([*command, "--kv-lend", mode], variables) as server:
-            turns = smollm2.turns(CONTEXT).values()
-            replies = [reply for turn in turns for reply in ask(server, turn, smollm2.REPLY_TOKENS)]
-            return [reply.text for reply in replies], server.log()
 
-    (lent, log), (expected, _) = chat("on"), chat("off")
-    assert LENDING_LINE in log
+def test_hf_downloads_over_https(unpacked, variables, smollm2_model, tmp_path):
+    with over_https(smollm2_model, tmp_path) as (flags, of_hub):
+        command = ["wine", unpacked / "llama-server.exe", *flags, "-c", CONTEXT]
+        with (
+            trusted_by_windows(of_hub.pop("SSL_CERT_FILE"), variables),
+            running(command, without_vulkan(variables) | of_hub) as server,
+        ):
+            assert "Paris" in answer(server)
+
+
+def chats(server_command, variables):
+    """SmolLM2's replies through every change of tier, and the log."""
+    with running(server_command, variables) as server:
+        turns = smollm2.turns(CONTEXT).values()
+        replies = [reply for turn in turns for reply in ask(server, turn, smollm2.REPLY_TOKENS)]
+        return replies, server.log()
+
+
+@pytest.fixture
+def server_command(unpacked, smollm2_model):
+    return [
+        "wine",
+        unpacked / "llama-server.exe",
+        "-m",
+        smollm2_model,
+        *smollm2.FLAGS,
+        "-c",
+        CONTEXT,
+    ]
+
+
+def test_it_says_the_same_with_lending_on_and_off(server_command, variables):
+    """On a simulated card, which rounds as the CPU does, and which --fit finds too small."""
+    card = {
+        "GGML_BACKEND_PATH": str(ROOT / "dist/windows/bin/libggml-sim.dll"),
+        "FITCHECK_SIM_CARDS": backend_setting([Card(150 * MIB)]),
+    }
+    variables = without_vulkan(variables) | card
+    lent, log = chats(server_command, variables)
+    expected, log_without = chats([*server_command, "--kv-lend", "off"], variables)
+
+    assert (LENDING_LINE in log, LENDING_LINE in log_without) == (True, False)
     assert {new > old for old, new in capacity_changes(log)[1:]} == {True, False}
-    assert "Paris" in lent[0]
-    assert lent == expected
+    assert "Paris" in lent[0].text
+    assert [reply.text for reply in lent] == [reply.text for reply in expected]
+
+
+def test_on_vulkan_lending_differs_no_more_than_two_placements_do(server_command, variables):
+    """Vulkan rounds otherwise than the CPU, so moving a matrix may tip a close choice of word."""
+    on_card = [*server_command, "-fit", "off", "-ngl", "all"]
+    lent, log = chats([*on_card, *FFN_ON_CPU], variables)
+    off, _ = chats([*on_card, *FFN_ON_CPU, "--kv-lend", "off"], variables)
+    static, _ = chats(on_card, variables)
+
+    assert {new > old for old, new in capacity_changes(log)[1:]} == {True, False}
+    assert_chats_close(lent, static, off)

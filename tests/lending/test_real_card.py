@@ -5,8 +5,6 @@ as much as the placement with everything on the card does. All matrices are quan
 weights two placements hardly differ, and that bound would mean nothing.
 """
 
-import statistics
-
 import pytest
 
 from fitcheck import Engine
@@ -22,7 +20,6 @@ from fitcheck.evidence.verify.lending_chats import (
     capacity_changes,
     chat_args,
     divergence,
-    divergences,
     draw_turns,
     play_chats,
 )
@@ -32,6 +29,7 @@ from fitcheck.evidence.verify.shapes import small_spec
 from fitcheck.flags.table import WITH_MTP
 from fitcheck.models.weights import generated
 from tests.lending import smollm2
+from tests.lending.rounding import assert_chats_close, assert_close
 from tests.lending.steps import IDLING, decode
 
 CONTEXT = 512  # two tiers; on a software card, attention takes most of the time
@@ -47,12 +45,6 @@ def card():
         if all(device.name == HOST for device in engine.devices()):
             pytest.skip("this build finds no GPU; `make test-vulkan` brings one")
         yield engine
-
-
-def assert_close(lent, static, what):
-    ours, theirs = statistics.mean(lent), statistics.mean(static)
-    print(f"\n{what}: KL divergence {ours:.2e} with lending, {theirs:.2e} between placements")
-    assert 0 < ours <= 2 * theirs
 
 
 def session_divergences(session, reference):
@@ -139,11 +131,7 @@ def check_chats(args, on_cpu, turns, n_tokens):
     assert {new > old for old, new in capacity_changes(log)[1:]} == {True, False}
     assert "runs of cells below" in log
     assert "Validation Error" not in log
-    lent, static = (
-        [value for pair in zip(replies, off, strict=True) for value in divergences(*pair)]
-        for replies in (lent, static)
-    )
-    assert_close(lent, static, "chats")
+    assert_chats_close(lent, static, off)
 
 
 def test_chats(card):
