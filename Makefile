@@ -22,11 +22,11 @@ install: .venv/installed
 	touch $@
 
 wheel: .venv/build-tools
-	@echo "Building for Vulkan and each kind of processor. The first time takes about 35 minutes on 2 cores."
+	@echo "Building for Vulkan and each kind of processor. The first time takes about 25 minutes on 2 cores."
 	scripts/build-wheel
 
 windows: .venv/build-tools
-	@echo "Building for Windows. The first time takes about 35 minutes on 2 cores."
+	@echo "Building for Windows. The first time takes about 25 minutes on 2 cores."
 	scripts/build-windows
 
 demo: install
