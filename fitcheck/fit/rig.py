@@ -94,7 +94,7 @@ class Rig:
     ram_bytes: int = field(default_factory=lambda: psutil.virtual_memory().total)
     ram_limit_bytes: int | None = None  # of a container or a service
     stated: Machine = field(default_factory=Machine)
-    listing: builds.Listing = field(default_factory=builds.Listing)  # of the user's own build
+    listing: builds.Listing = field(default_factory=builds.Listing)  # of the build that runs
     variables: Variables = field(default_factory=dict)  # the launch's, for its backend
     places: tuple[int, ...] = ()  # of its cards among the machine's, where variables chose them
     hides_cards: bool = False  # the variables leave the server none of the simulated cards
@@ -118,8 +118,9 @@ class Rig:
         if stated.cards():
             return rig._simulated()
         with Engine(variables=variables) as engine:
-            devices = tuple(device for device in engine.devices() if device.name != HOST)
-        return replace(rig, devices=devices, cap_bytes=_cap_bytes(stated.cap, devices))
+            listed = tuple(device for device in engine.devices() if device.name != HOST)
+        listing = builds.Listing(listed, used=tuple(picked(listed)))
+        return replace(rig, listing=listing)._using(listing.used)
 
     def _simulated(self) -> Self:
         """The stated cards, less those that CUDA_VISIBLE_DEVICES and the like hide."""
@@ -145,6 +146,8 @@ class Rig:
         return rig._simulated()
 
     def _using(self, devices: tuple[Device, ...]) -> Self:
+        if not self.bin_dir:
+            return replace(self, devices=devices, cap_bytes=_cap_bytes(self.stated.cap, devices))
         cards = _stand_ins(self.listing, self.stated.vram)
         return replace(self, cards=tuple(cards[each.name] for each in devices), devices=devices)
 
@@ -157,7 +160,7 @@ class Rig:
         ):
             if self.cap_bytes is not None:
                 engine.devices()  # the cap is what is free to a process that has opened the card
-                (card,) = (device for device in ballast.devices() if device.name != HOST)
+                (card,) = (each for each in ballast.devices() if each.name in self.card_names)
                 if not 0 < self.cap_bytes <= card.free_bytes:
                     free_mib = card.free_bytes // MIB
                     raise BadInputError(f"--cap must lie within the {free_mib:,} MiB now free")

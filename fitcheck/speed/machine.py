@@ -6,7 +6,6 @@ from typing import TypeVar
 from msgspec import structs
 
 from fitcheck.base.errors import BadInputError
-from fitcheck.engine.cards import picked
 from fitcheck.fit.gpus import Gpu, gpu_names, gpu_of_bandwidth, match_device, match_gpu
 from fitcheck.fit.request import Request
 from fitcheck.fit.rig import Machine, Rig
@@ -104,6 +103,6 @@ def _stated_gpus(stated: Machine) -> tuple[Gpu, ...]:
 
 
 def real_gpus(rig: Rig) -> tuple[Gpu, ...]:
-    cards = rig.devices if rig.bin_dir else picked(rig.devices)
+    cards = rig.devices
     known = tuple(filter(None, (match_device(c.description, c.total_bytes) for c in cards)))
     return known if len(known) == len(cards) else ()

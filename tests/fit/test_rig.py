@@ -1,14 +1,17 @@
 import json
 import shlex
+from collections import Counter
 
 import pytest
 
-from fitcheck import Card
+from fitcheck import Card, Engine
 from fitcheck.base.units import MIB
 from fitcheck.engine.cards import kind_of
 from fitcheck.engine.installed import environment, program_path
 from fitcheck.engine.results import Device
 from fitcheck.evidence.verify.shapes import cut_model
+from fitcheck.fit.rig import Machine, Rig, Share
+from fitcheck.flags.command_line import CommandLine
 
 RTX_3060 = "NVIDIA GeForce RTX 3060 (12288 MiB, {} MiB free)"
 
@@ -129,3 +132,23 @@ def test_a_build_without_cards(cli, build, script, cause):
 )
 def test_kinds_by_name(name, description, kind):
     assert kind_of(Device(name, description, 1, 1)) == kind
+
+
+CUDA_CARD = Device("CUDA0", "NVIDIA GeForce RTX 3060", 11_000 * MIB, 12_288 * MIB, False)
+ALSO_LISTED = [
+    Device("Vulkan0", "NVIDIA GeForce RTX 3060", 11_000 * MIB, 12_288 * MIB, False),
+    Device("Vulkan0", "Intel(R) UHD Graphics 770", 9_000 * MIB, 16_000 * MIB, True),
+]
+
+
+@pytest.mark.parametrize("other", ALSO_LISTED, ids=["the same card", "an integrated GPU"])
+def test_our_own_build_counts_only_the_cards_that_it_uses(monkeypatch, other):
+    monkeypatch.setattr(Engine, "devices", lambda _: [CUDA_CARD, other])
+    rig = Rig.of(Machine())
+    assert rig.gpu == CUDA_CARD.description
+    left = rig.less([[Share(Counter({0: 4000 * MIB}), 0, 0)]])
+    assert [card.free_bytes for card in left.cards] == [7000 * MIB]
+    assert Rig.of(Machine(cap="8GiB")).cap_bytes == 8192 * MIB
+
+    chosen = rig.named_as_in(CommandLine.parse(["-dev", "Vulkan0"]))
+    assert (chosen.card_names, chosen.cards) == (["CUDA0", "Vulkan0"], ())
