@@ -17,8 +17,10 @@ endif()
 
 # The server stops a thread from a static destructor. In a DLL that runs after Windows has killed the thread, and MinGW's
 # threads then wait for it for ever, even after --help. So the server's code goes into the program itself.
+get_target_property(own_libraries llama-server LINK_LIBRARIES) # with the manifest that asks for UTF-8
 get_target_property(server_libraries llama-server-impl LINK_LIBRARIES)
-set_target_properties(llama-server PROPERTIES LINK_LIBRARIES "${server_libraries}")
+list(REMOVE_ITEM own_libraries llama-server-impl)
+set_target_properties(llama-server PROPERTIES LINK_LIBRARIES "${own_libraries};${server_libraries}")
 target_sources(llama-server PRIVATE $<TARGET_OBJECTS:llama-server-impl>)
 list(REMOVE_ITEM PROGRAM_LIBRARIES llama-server-impl)
 

@@ -26,7 +26,7 @@ CONTEXT = 512
 @pytest.fixture(scope="module")
 def variables():
     assert shutil.which("wine"), "Wine is missing. On Debian: apt-get install wine wine64"
-    variables = wine_variables() | lavapipe()
+    variables = wine_variables() | lavapipe() | {"LC_ALL": "C.UTF-8"}
     # Otherwise Wine's own services would be children of the first server, and end with it.
     subprocess.run(["wineboot"], env=os.environ | variables, check=True)
     return variables
@@ -80,8 +80,10 @@ def test_each_program_ends_by_itself(unpacked, variables, smollm2_model):
     assert "tg2" in output(*bench, variables=variables)
 
 
-def test_without_vulkan_it_serves_on_the_cpu(unpacked, variables, smollm2_model):
-    command = ["wine", unpacked / "llama-server.exe", "-m", smollm2_model, "-c", CONTEXT, "-lv", 4]
+def test_without_vulkan_it_serves_on_the_cpu(unpacked, variables, smollm2_model, tmp_path):
+    model = tmp_path / "módel 小.gguf"
+    model.symlink_to(smollm2_model)
+    command = ["wine", unpacked / "llama-server.exe", "-m", model, "-c", CONTEXT, "-lv", 4]
     with running(command, without_vulkan(variables)) as server:
         assert "Paris" in answer(server)
         assert "<html" in server.client.get("/").text
