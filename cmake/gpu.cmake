@@ -14,9 +14,10 @@ elseif(APPLE)
 else()
     execute_process(COMMAND "${Python_EXECUTABLE}" -P "${CMAKE_CURRENT_LIST_DIR}/../fitcheck/engine/toolkits.py"
         OUTPUT_VARIABLE lines OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-    string(REPLACE "\n" ";" lines "${lines}")
-    list(POP_FRONT lines reason)
-    announce("${reason}")
+    # A compiler's message may hold a semicolon, so the reason cannot be part of a list.
+    string(REGEX MATCH "^([^\n]*)\n?(.*)$" _ "${lines}")
+    string(REPLACE "\n" ";" lines "${CMAKE_MATCH_2}")
+    announce("${CMAKE_MATCH_1}")
     foreach(line IN LISTS lines)
         string(REGEX MATCH "^([^=]+)=(.*)$" _ "${line}")
         set(${CMAKE_MATCH_1} "${CMAKE_MATCH_2}" CACHE STRING "")

@@ -1,6 +1,7 @@
 # Tells the user what the build holds. The server and `fitcheck --version` repeat what it left out.
 
 set(LEFT_OUT_FILE "${CMAKE_BINARY_DIR}/left-out.txt")
+set(REINSTALL "install fitcheck again with pip's --force-reinstall, or make -B install")
 
 function(announce text)
     message(STATUS "fitcheck: ${text}")

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,20 +16,26 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 _MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}  # in our order of preference
 _DISPLAY_CLASS = "0x03"
 _INTEL_BUILT_IN = "0000:00:02.0"  # shares the CPU's RAM, so no model is too large for it alone
+_WSL_DRIVER = "/usr/lib/wsl/lib"
 
 Options = dict[str, str]  # for CMake
 
 
+class UnusableError(Exception):
+    """Says why a toolkit cannot be built with."""
+
+
 class Toolkit(NamedTuple):
     name: str
-    find: Callable[[], Options | None]
+    find: Callable[[], Options]
     what_to_install: str
 
 
 def card_maker(pci_devices: Path = PCI_DEVICES) -> str | None:
     """Of the card to build for. WSL and some containers show a card to `nvidia-smi` alone."""
-    if _nvidia_driver_works():
-        return "NVIDIA"
+    with suppress(UnusableError):
+        if "GPU " in _run(_find_program("nvidia-smi", _WSL_DRIVER), "-L"):
+            return "NVIDIA"
     vendors = {
         (device / "vendor").read_text().strip()
         for device in pci_devices.glob("*")
@@ -38,51 +45,41 @@ def card_maker(pci_devices: Path = PCI_DEVICES) -> str | None:
     return next((maker for vendor, maker in _MAKERS.items() if vendor in vendors), None)
 
 
-def _nvidia_driver_works() -> bool:
-    program = _find_program("nvidia-smi", "/usr/lib/wsl/lib")
-    return bool(program and "GPU " in (_output(program, "-L") or ""))
-
-
-def _find_cuda() -> Options | None:
+def _find_cuda() -> Options:
     homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
     folders = [f"{home}/bin" for home in (*homes, "/usr/local/cuda", "/opt/cuda") if home]
     nvcc = os.environ.get("CUDACXX") or _find_program("nvcc", *folders)
-    if not (nvcc and _nvidia_driver_works()):
-        return None
+    _run(_find_program("nvidia-smi", _WSL_DRIVER), "-L")
+    host_compiler = os.environ.get("CUDAHOSTCXX")
+    flags = ["-arch=native", "-lcublas", *(["-ccbin", host_compiler] if host_compiler else [])]
     # Fails where cuBLAS is missing, and where nvcc knows neither this card nor this compiler.
-    if not _compiles("#include <cublas_v2.h>", ".cu", nvcc, "-arch=native", "-lcublas"):
-        return None
+    _compile("#include <cublas_v2.h>", ".cu", nvcc, *flags)
     return {"GGML_CUDA": "ON", "CMAKE_CUDA_COMPILER": nvcc}
 
 
-def _find_hip() -> Options | None:
+def _find_hip() -> Options:
     hipcc = _find_program("hipcc", f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/bin")
     source = (
         "#include <hip/hip_version.h>\n#include <hipblas/hipblas.h>\n"
-        "static_assert(HIP_VERSION >= 60300000);"
+        'static_assert(HIP_VERSION >= 60300000, "ROCm is older than 6.3");'
     )
-    if not (hipcc and _compiles(source, ".hip", hipcc, "-std=c++17", "-lhipblas", "-lrocblas")):
-        return None
-    clang_folder = _output(str(Path(hipcc).with_name("hipconfig")), "--hipclangpath")
-    if not clang_folder:
-        return None
-    return {"GGML_HIP": "ON", "CMAKE_HIP_COMPILER": f"{clang_folder.strip()}/clang++"}
+    _compile(source, ".hip", hipcc, "-std=c++17", "-lhipblas", "-lrocblas")
+    clang_folder = _run(str(Path(hipcc).with_name("hipconfig")), "--hipclangpath").strip()
+    return {"GGML_HIP": "ON", "CMAKE_HIP_COMPILER": f"{clang_folder}/clang++"}
 
 
-def _find_vulkan() -> Options | None:
+def _find_vulkan() -> Options:
     sdk = os.environ.get("VULKAN_SDK", "/usr")
     glslc = _find_program("glslc", f"{sdk}/bin")
     source = (
         "#include <vulkan/vulkan_core.h>\n#include <spirv/unified1/spirv.hpp>\n"
-        "VkLayerSettingEXT newest_type_that_ggml_needs;"
+        'static_assert(VK_HEADER_VERSION >= 272, "the headers are older than 1.3.272");'
     )
-    flags = (f"-I{sdk}/include", f"-L{sdk}/lib", "-lvulkan")
-    if not (glslc and _compiles(source, ".cpp", "c++", *flags)):
-        return None
+    _compile(source, ".cpp", "c++", f"-I{sdk}/include", f"-L{sdk}/lib", "-lvulkan")
     return {"GGML_VULKAN": "ON", "Vulkan_GLSLC_EXECUTABLE": glslc}
 
 
-_CUDA = Toolkit("CUDA", _find_cuda, "NVIDIA's driver and a CUDA Toolkit that knows the card")
+_CUDA = Toolkit("CUDA", _find_cuda, "NVIDIA's driver and a CUDA Toolkit with cuBLAS")
 _HIP = Toolkit("HIP", _find_hip, "ROCm 6.3 or later with hipBLAS")
 _VULKAN = Toolkit(
     "Vulkan",
@@ -95,37 +92,48 @@ _TOOLKITS = {"NVIDIA": (_CUDA, _VULKAN), "AMD": (_HIP, _VULKAN), "Intel": (_VULK
 
 def what_to_install(maker: str) -> str:
     toolkits = ", or ".join(toolkit.what_to_install for toolkit in _TOOLKITS[maker])
-    return f"Install {toolkits}, and install fitcheck again."
+    again = "install fitcheck again with pip's --force-reinstall, or make -B install"
+    return f"Install {toolkits}. Then {again}."
 
 
 def choose(maker: str | None) -> tuple[Options, str]:
     """The options to build with, and a sentence that gives the reason."""
     if maker is None:
         return {}, "found no graphics card, so this build is for the CPU alone."
+    passed_over = ""
     for toolkit in _TOOLKITS[maker]:
-        if options := toolkit.find():
-            return options, f"building for your {maker} card with {toolkit.name}."
+        try:
+            choice = f"building for your {maker} card with {toolkit.name}."
+            return toolkit.find(), choice + passed_over
+        except UnusableError as error:
+            passed_over += f" Not {toolkit.name}, as {error}."
     lack = f"found your {maker} card but no toolkit for it, so this build is for the CPU alone."
-    return {}, f"{lack} {what_to_install(maker)}"
+    return {}, f"{lack}{passed_over} {what_to_install(maker)}"
 
 
-def _find_program(name: str, *other_folders: str) -> str | None:
-    return shutil.which(name) or shutil.which(name, path=os.pathsep.join(other_folders))
+def _find_program(name: str, *other_folders: str) -> str:
+    if path := shutil.which(name) or shutil.which(name, path=os.pathsep.join(other_folders)):
+        return path
+    raise UnusableError(f"there is no {name}")
 
 
-def _compiles(source: str, suffix: str, compiler: str, *flags: str) -> bool:
+def _compile(source: str, suffix: str, compiler: str, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, "trial" + suffix)
         trial.write_text(source + "\nint main() {}\n")
-        return _output(compiler, str(trial), "-o", f"{folder}/trial", *flags) is not None
+        _run(compiler, str(trial), "-o", f"{folder}/trial", *flags)
 
 
-def _output(*command: str) -> str | None:
-    """None unless the command succeeds. A broken driver can make its tools hang."""
+def _run(program: str, *words: str) -> str:
+    """A broken driver can make its tools hang."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
+        done = subprocess.run([program, *words], capture_output=True, errors="replace", timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UnusableError(f"{program} does not run ({type(error).__name__})") from None
+    if done.returncode:
+        lines = (done.stderr + done.stdout).splitlines() or ["no message"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise UnusableError(f"{program} fails ({cause.rpartition('error:')[2].strip()})")
     return done.stdout
 
 

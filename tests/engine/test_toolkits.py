@@ -76,7 +76,7 @@ def test_the_makers_own_toolkit_comes_before_vulkan(machine, maker, programs, ba
     machine(programs)
     options, reason = choose(maker)
     assert [name for name in options if name.startswith("GGML_")] == [f"GGML_{backend.upper()}"]
-    assert reason == f"building for your {maker} card with {backend}."
+    assert reason.startswith(f"building for your {maker} card with {backend}.")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,16 @@ def test_a_card_without_a_toolkit_is_told_what_to_install(machine, maker, progra
     machine(programs)
     options, reason = choose(maker)
     assert (options, remedy in reason, "CPU alone" in reason) == ({}, True, True)
+
+
+def test_a_toolkit_that_fails_its_trial_is_passed_over_with_its_reason(machine):
+    too_new = "echo 'host.h:9:2: error: gcc 15 is too new; see [1]' >&2; exit 1"
+    folder = machine(CUDA | VULKAN | {"nvcc": too_new})
+    assert configured(folder) == [
+        "-- fitcheck: building for your NVIDIA card with Vulkan. "
+        f"Not CUDA, as {folder / 'nvcc'} fails (gcc 15 is too new; see [1]).",
+        "-- [] [ON] []",
+    ]
 
 
 def test_toolkits_without_a_card_are_not_used(machine):
