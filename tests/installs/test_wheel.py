@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -45,12 +47,22 @@ def test_it_serves_and_lends_on_a_card_that_is_too_small(install, smollm2_model)
         assert LENDING_LINE in server.log()
 
 
-def test_it_serves_and_lends_on_vulkan(install, smollm2_model):
-    devices = install.run("exec", "llama-server", "--list-devices", **lavapipe())
+@pytest.fixture
+def steady_lavapipe(tmp_path):
+    """Its free memory is the machine's, which wavers by more than SmolLM2's size."""
+    copy, library = tmp_path / "meminfo", tmp_path / "still_memory.so"
+    copy.write_bytes(Path("/proc/meminfo").read_bytes())
+    source = Path(__file__).with_name("still_memory.c")
+    options = ("-shared", "-fPIC", f'-DCOPY="{copy}"')
+    subprocess.run(["cc", *options, source, "-o", library], check=True)
+    return lavapipe() | {"LD_PRELOAD": str(library)}
+
+
+def test_it_serves_and_lends_on_vulkan(install, smollm2_model, steady_lavapipe):
+    devices = install.run("exec", "llama-server", "--list-devices", **steady_lavapipe)
     free_mib = int(re.search(r"Vulkan0: .* (\d+) MiB free", devices)[1])
-    # Lavapipe's free memory is the machine's, and wavers. These chats' cache alone takes 2,880 MiB.
-    flags = ("-fitt", str(free_mib - 1500), "-c", "128k", "-np", "16", "--kv-unified")
-    with install.serve(smollm2_model, *flags, **lavapipe()) as server:
+    flags = ("-fitt", str(free_mib - 160), "-c", "1k")
+    with install.serve(smollm2_model, *flags, **steady_lavapipe) as server:
         assert "Paris" in answer(server)
         assert LENDING_LINE in server.log()
 
