@@ -83,13 +83,13 @@ def run(monkeypatch, tmp_path, caplog):
         "fitcheck.evidence.verify.lending._architectures", architectures.tiny_models
     )
     monkeypatch.setattr("fitcheck.cli.calibrate.is_busy", lambda: False)
+    monkeypatch.setattr("fitcheck.cli.exec.become", start)
     for owner, name in [
         (weights, "write_skeleton"),
         (Timer, "_chat"),
         (Pool, "start"),
         (architectures, "output_of"),
         (scores, "replay"),
-        (os, "execve"),
     ]:
         monkeypatch.setattr(owner, name, start)
     return run
