@@ -16,7 +16,7 @@ install: .venv/installed
 
 .venv/installed: .venv/build-tools pyproject.toml CMakeLists.txt scripts/llama_source.py fitcheck/engine/toolkits.py \
 		patches $(wildcard cmake/* bindings/* patches/* charts/*/*.json)
-	@echo "Building llama.cpp and fitcheck. The first time takes about 12 minutes on 2 cores, and longer for a GPU."
+	@echo "Building llama.cpp and fitcheck. The first time takes about 10 minutes on 2 cores, and longer for a GPU."
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
 	@$(BIN)/fitcheck --version
 	touch $@

@@ -41,7 +41,6 @@ _CUDA_OPTIONS = {
     "GGML_CUDA_COMPRESSION_MODE": "none",  # xz does far better on the whole
     "LLAMA_BUILD_COMMON": "OFF",
 }
-_CUDA_SOURCES = re.compile(r"^\+\+\+ b/ggml/(include/|src/ggml-cuda/|src/[^/]+\.h$)", re.MULTILINE)
 # A desktop's instructions, whatever this machine and the other have.
 _CPU_OPTIONS = {
     **{f"GGML_{name}": "ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")},
@@ -80,10 +79,6 @@ def pack(archive: Path, fill: Callable[[Path], object], preset: int = 6) -> None
 
 def cuda_backend(architecture: str, toolkit: Sequence[str], built: Path | None) -> Path:
     """`toolkit` holds CMake's NAME=VALUE for parts of CUDA that it cannot find by itself."""
-    if any(_CUDA_SOURCES.search(patch.read_text()) for patch in llama_source.patches()):
-        sys.exit(
-            "A patch changes what the CUDA backend is built from; it would not match the rest."
-        )
     options = _CUDA_OPTIONS | {"CMAKE_CUDA_ARCHITECTURES": f"{architecture}-real"}
 
     def compile_backend() -> Path:

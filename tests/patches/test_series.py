@@ -208,6 +208,12 @@ def test_a_rebase_meets_at_most_65_hunks_outside_llama_bench():
     assert 0 < sum(count for (_, is_bench), count in hunks.items() if not is_bench) <= 65
 
 
+def test_of_ggml_only_the_cpu_backend_is_touched():
+    """So a GPU backend from unpatched llama.cpp works beside our programs."""
+    of_ggml = [name for name in TOUCHED if name.startswith("ggml/")]
+    assert of_ggml and all(name.startswith("ggml/src/ggml-cpu/") for name in of_ggml)
+
+
 def test_the_pin_is_one_commit_everywhere():
     pages = ("README.md", "docs/install.md")
     for name in ("patches/upstream.txt", "patches/README.md", "cmake/llama.cmake", *pages):
