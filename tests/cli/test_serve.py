@@ -20,6 +20,7 @@ from fitcheck.base.units import GIB
 from fitcheck.evidence.verify.shapes import MTP_FAMILY, cut_model
 from tests.builds import stock_build
 from tests.flow import wait_until
+from tests.lending.log import LENDING_LINE
 
 SERVE = [sys.executable, "-P", "-m", "fitcheck", "serve"]
 KEY = "it's a key"
@@ -89,7 +90,7 @@ def test_smollm2_answers_with_lending_from_the_process_that_was_started(
         assert shlex.split(printed)[-len(server.cmdline()) :] == server.cmdline()
         process.terminate()
         assert (process.wait(), process.stdout.read(), left_of(process)) == (0, b"", [])
-    assert "the unused KV cache holds" in log.read_text()
+    assert LENDING_LINE in log.read_text()
     assert f"listening on http://127.0.0.1:{port}" in log.read_text()
     assert KEY not in log.read_text()
     assert list((tmp_path / "tmp").iterdir()) == []

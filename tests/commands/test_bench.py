@@ -21,6 +21,7 @@ from fitcheck.timing.campaign import Question
 from fitcheck.timing.results import Method, load
 from tests.builds import starts_of, stock_build
 from tests.flow import read_request
+from tests.lending.log import LENDING_LINE
 
 CARD_MIB = 100
 
@@ -82,7 +83,7 @@ def test_only_the_arm_lend_lends(cli, words, tmp_path):
     done = cli("bench", *words, "--llama-bin", build, "--quick", "--out", tmp_path / "out.json")
     assert done.returncode == 0, done.stderr
     assert [arm.name for arm in load(tmp_path / "out.json").arms] == ["ffn", "layers", "lend"]
-    assert (build / "log").read_text().count("the unused KV cache holds") == 3
+    assert (build / "log").read_text().count(LENDING_LINE) == 3
 
 
 def test_stock_and_the_pr_run_as_an_unpatched_build_does(cli, words, tmp_path):

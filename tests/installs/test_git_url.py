@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.installs.using import LENDING_LINE, ROOT, Install, answer
+from tests.installs.using import ROOT, SMALL_CARD, Install, answer
+from tests.lending.log import LENDING_LINE
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +18,7 @@ def test_nothing_is_left_out(install):
 
 
 def test_it_serves_and_lends_on_a_card_that_is_too_small(install, smollm2_model):
-    with install.serve(smollm2_model, "--vram", "160MiB", "-fitt", "0", "-c", "1k") as server:
+    with install.serve(smollm2_model, *SMALL_CARD) as server:
         assert "Paris" in answer(server)
         assert LENDING_LINE in server.log()
         assert "<html" in server.client.get("/").text

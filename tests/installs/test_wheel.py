@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.installs.using import LENDING_LINE, QUESTION, ROOT, Install, answer, lavapipe
+from tests.installs.using import QUESTION, ROOT, SMALL_CARD, Install, answer, lavapipe
+from tests.lending.log import LENDING_LINE
 from tests.models.hub_server import over_https
-
-SMALL_CARD = ("--vram", "160MiB", "-fitt", "0", "-c", "1k")
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,9 @@ from fitcheck.engine.cards import Card, backend_setting
 from fitcheck.evidence.verify.lending_chats import ask, capacity_changes
 from fitcheck.evidence.verify.lending_draws import FFN_ON_CPU
 from fitcheck.programs.server import ServerError
-from tests.installs.using import LENDING_LINE, ROOT, answer, lavapipe, running
+from tests.installs.using import ROOT, answer, lavapipe, running
 from tests.lending import smollm2
+from tests.lending.log import LENDING_LINE
 from tests.lending.rounding import assert_chats_close
 from tests.models.hub_server import over_https
 from tests.wine import wine_variables

@@ -14,7 +14,7 @@ from fitcheck.programs.server import serve
 
 ROOT = Path(__file__).parents[2]
 QUESTION = "What is the capital of France?"
-LENDING_LINE = "the unused KV cache holds"
+SMALL_CARD = ("--vram", "160MiB", "-fitt", "0", "-c", "1k")  # too small for SmolLM2
 
 
 class Install:

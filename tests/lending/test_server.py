@@ -24,10 +24,10 @@ from fitcheck.models.weights import generated
 from fitcheck.programs.server import serve
 from tests.flow import wait_until
 from tests.lending import smollm2
+from tests.lending.log import LENDING_LINE
 
 TOO_SMALL = Card(160 * MIB)
 TURNS = smollm2.turns(1024)
-START_UP_LINE = "the unused KV cache holds"
 LONG, SHORT = [300 + n * n % 1009 for n in range(900)], [400, 401, 402]
 
 
@@ -71,7 +71,7 @@ def test_smollm2_says_the_same_through_every_change_of_tier(smollm2_model):
     assert on_cpu["a new short chat"] == on_cpu["back to the cached short chat"] == short
     assert short < on_cpu["two chats at once"] < fitted
     assert "runs of cells below" in log
-    assert log.count(START_UP_LINE) == 1
+    assert log.count(LENDING_LINE) == 1
 
 
 def both_ways(args, turns):
@@ -113,14 +113,14 @@ def test_it_lends_again_on_waking(engine):
         (after,) = ask(server, [SHORT], 4)
         log = server.log().partition("exiting sleeping state")[2]
     assert after.log_probabilities == before.log_probabilities
-    assert START_UP_LINE in log
+    assert LENDING_LINE in log
 
 
 @pytest.mark.parametrize(
     ("flags", "line"),
     [
-        ([], "I common_kv_lend: " + START_UP_LINE),
-        (["--kv-lend", "auto"], "I common_kv_lend: " + START_UP_LINE),
+        ([], "I common_kv_lend: " + LENDING_LINE),
+        (["--kv-lend", "auto"], "I common_kv_lend: " + LENDING_LINE),
         (["--kv-lend", "off"], None),
         (["--kv-lend", "auto", "-np", "2"], None),
         (["--kv-lend", "on", "-np", "2"], "W common_kv_lend: --kv-lend on has no effect: each"),

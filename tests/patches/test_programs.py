@@ -8,6 +8,7 @@ import pytest
 from fitcheck import Card
 from fitcheck.base.units import MIB
 from fitcheck.evidence.verify.shapes import MTP_FAMILY, cut_model
+from tests.lending.log import LENDING_LINE
 
 MTP = ["--spec-type", "draft-mtp"]
 
@@ -27,7 +28,7 @@ def test_llama_bench_lends_in_the_context_that_fitc_sets(cli):
     fit = ("-fitt", "1", "-fitc", "16384", "-ub", "32", "--kv-lend", "on,off")
     done = cli("exec", "--vram", "190MiB", "--idle", "llama-bench", *test, *fit, "-v")
     assert [row["kv_lend"] for row in json.loads(done.stdout)] == ["on", "off"]
-    assert done.stderr.count("the unused KV cache holds") == 1
+    assert done.stderr.count(LENDING_LINE) == 1
 
 
 def test_fit_params_counts_the_mtp_context_and_takes_an_order(cli, engine):
