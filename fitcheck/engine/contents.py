@@ -5,7 +5,7 @@ import os
 from fitcheck.engine.installed import install_dir, lib_dir
 from fitcheck.engine.toolkits import card_maker, what_to_install
 
-_NO_GPU_BACKENDS = ("base", "blas", "cpu", "rpc", "sim")
+_NO_GPU_BACKENDS = ("blas", "cpu", "rpc", "sim")
 _NAMES = {"cuda": "CUDA", "hip": "HIP", "vulkan": "Vulkan", "metal": "Metal"}
 
 

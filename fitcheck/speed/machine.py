@@ -103,6 +103,5 @@ def _stated_gpus(stated: Machine) -> tuple[Gpu, ...]:
 
 
 def real_gpus(rig: Rig) -> tuple[Gpu, ...]:
-    cards = rig.devices
-    known = tuple(filter(None, (match_device(c.description, c.total_bytes) for c in cards)))
-    return known if len(known) == len(cards) else ()
+    known = tuple(filter(None, (match_device(c.description, c.total_bytes) for c in rig.devices)))
+    return known if len(known) == len(rig.devices) else ()
